@@ -1,0 +1,67 @@
+// Chooses a schedule and its launch shape from the problem and the device's facts.
+// Pure C++: it needs no CUDA, so `explain` and the tests can ask about any GPU.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "core/merge.h"
+#include "core/problem.h"
+
+namespace jax_softmax::cuda {
+
+// The defaults describe an H100.
+struct DeviceFacts {
+  int multiprocessors = 132;
+  int threads_per_multiprocessor = 2048;
+  int shared_bytes_per_multiprocessor = 228 * 1024;
+  int shared_bytes_per_block = 227 * 1024;
+  int max_cluster_blocks = 16;  // 1 on a GPU without clusters.
+  int64_t l2_bytes = 50 << 20;
+};
+
+enum class Schedule : int32_t {
+  kOnline,          // The plain blockwise online kernel: a row a block, any strides.
+  kSpan,            // A block copies a run of narrow rows through shared memory.
+  kWarp,            // One or several rows a warp, in registers.
+  kBlock,           // A row a block, in registers.
+  kStaged,          // A row a block, in shared memory.
+  kCluster,         // A row a cluster of blocks.
+  kSplit,           // A row over many blocks, which meet in scratch memory.
+  kColumns,         // An axis other than the last: a tile of neighbouring rows a block,
+  kColumnsCluster,  // a cluster,
+  kColumnsSplit,    // or many blocks.
+};
+
+inline constexpr std::string_view kScheduleNames[] = {
+    "online",  "span",  "warp",    "block",           "staged",
+    "cluster", "split", "columns", "columns_cluster", "columns_split"};
+
+// What the caller adds to the problem.
+struct Request {
+  int64_t scratch_words_per_row = 0;  // Of 4 bytes. The split schedules need some.
+  int block_size = 0;                 // If set, kOnline with that many threads.
+  std::optional<Schedule> schedule;   // Forces one, for tests.
+  bool without_clusters = false;      // Plans as for sm_75 to sm_89, for tests.
+};
+
+struct Plan {
+  Schedule schedule = Schedule::kOnline;
+  bool fused = false;  // The kernel that has the options and mixed dtypes.
+  int pack = 1;        // Entries that a thread moves at once.
+  int threads = 0;     // A block's.
+  int lanes = 0;       // Threads side by side: along a row, or across a tile's rows.
+  int slots = 0;       // Packs that a thread holds at a time.
+  int parts = 1;       // Blocks that share a row.
+  int slabs = 0;       // kSpan: how many [width, inner] slabs a block takes.
+  int shared_bytes = 0;
+  const char* reason = "";        // One sentence for `explain`.
+  const char* refusal = nullptr;  // Set when the forced schedule cannot run this problem.
+};
+
+// For a problem with no empty dimension. Of the pointers it reads only alignment and nullness.
+Plan plan_rows(const Problem& problem, const Request& request, const DeviceFacts& device);
+
+}  // namespace jax_softmax::cuda
