@@ -1,0 +1,186 @@
+"""The functions and their gradients in NumPy float64, sharing no code with the library.
+
+Each takes the stored inputs, in any dtype, and the keywords of the function that it checks.
+"""
+
+import numpy as np
+
+_quietly = np.errstate(all="ignore")
+
+
+def _float64(array):
+    return np.asarray(array).astype(np.float64)
+
+
+class _Rows:
+    """The logits after the options, and what each row's kept entries add up to."""
+
+    def __init__(
+        self,
+        x,
+        axis=-1,
+        where=None,
+        scale=None,
+        softcap=None,
+        bias=None,
+        causal=False,
+        lengths=None,
+    ):
+        self.axis, self.operands = axis, {"x": x, "scale": scale, "bias": bias}
+        self.x = _float64(x)
+        self.scale = 1.0 if scale is None else _float64(scale)
+        logits, self.cap_slope = self.x * self.scale, 1.0
+        if softcap is not None:
+            logits, self.cap_slope = (
+                softcap * np.tanh(logits / softcap),
+                np.cosh(logits / softcap) ** -2,
+            )
+        if bias is not None:
+            logits = logits + _float64(bias)
+        self.logits, keep = np.broadcast_arrays(
+            logits, True if where is None else np.asarray(where)
+        )
+        if causal:
+            keep = keep & np.tri(*keep.shape[-2:], dtype=bool)
+        if lengths is not None:
+            keep = np.moveaxis(keep, axis, -1)
+            keep = keep & (np.arange(keep.shape[-1]) < np.asarray(lengths)[..., None])
+            keep = np.moveaxis(keep, -1, axis)
+        self.keep = keep
+
+        peak = np.max(self.logits, axis, keepdims=True, where=keep, initial=-np.inf)
+        shift = np.where(np.isfinite(peak), peak, 0)
+        log_sum = np.log(self.sum(np.exp(self.logits - shift)))
+        self.lse = shift + log_sum
+        log_p = np.where(np.isfinite(peak), (self.logits - shift) - log_sum, np.nan)
+        self.log_probabilities = np.where(keep, log_p, -np.inf)
+        self.probabilities = np.exp(self.log_probabilities)
+
+    def kept(self, values):
+        return np.where(self.keep, values, 0.0)
+
+    def sum(self, values):
+        return np.sum(self.kept(values), self.axis, keepdims=True)
+
+    def per_row(self, values):
+        """Gives an array with one value a row the shape of the rows' sums."""
+        values = np.asarray(values)
+        if values.ndim < self.lse.ndim:
+            values = np.broadcast_to(values, np.squeeze(self.lse, self.axis).shape)
+        return values.reshape(self.lse.shape)
+
+    def pull_back(self, d_logits, add):
+        """From the logits' cotangent to each operand's, summing over broadcast axes by `add`."""
+        d_scaled = d_logits * self.cap_slope
+        full = {"x": d_scaled * self.scale, "scale": d_scaled * self.x, "bias": d_logits}
+        return {
+            name: _unbroadcast(self.kept(full[name]), np.shape(operand), add)
+            for name, operand in self.operands.items()
+            if operand is not None
+        }
+
+
+class _Loss(_Rows):
+    def __init__(
+        self, logits, labels, ignore_index=None, label_smoothing=0.0, z_loss=0.0, **options
+    ):
+        super().__init__(logits, **options)
+        self.smoothing, self.z_loss = label_smoothing, z_loss
+        labels = self.per_row(labels).astype(np.int64)
+        axes = np.atleast_1d(self.axis) % self.keep.ndim
+        sizes = [self.keep.shape[axis] for axis in axes]
+        classes = np.ravel_multi_index(tuple(np.indices(self.keep.shape)[axes]), sizes)
+        self.is_label = classes == labels
+        self.valid = (labels >= 0) & (labels < np.prod(sizes))
+        self.count = self.sum(1.0)
+        self.ignored = (self.count == 0) & self.valid | (labels == ignore_index)
+
+    def terms(self):
+        """What the loss adds up. A term of weight 0 is left out, since 0 * inf is NaN."""
+        masked_logits = np.where(self.keep, self.logits, -np.inf)
+        picked = np.sum(masked_logits, self.axis, keepdims=True, where=self.is_label)
+        weighted = [
+            (1.0, np.where(self.valid, self.lse, np.nan)),
+            (self.smoothing - 1, picked),
+            (-self.smoothing, self.sum(self.logits) / self.count),
+            (self.z_loss, self.lse**2),
+        ]
+        return [np.where(self.ignored, 0, weight * term) for weight, term in weighted if weight]
+
+
+def _unbroadcast(array, shape, add):
+    padded = (1,) * (array.ndim - len(shape)) + shape
+    return add(array, tuple(axis for axis, size in enumerate(padded) if size == 1)).reshape(shape)
+
+
+@_quietly
+def softmax(x, axis=-1, where=None, **options):
+    return _Rows(x, axis, where, **options).probabilities
+
+
+@_quietly
+def log_softmax(x, axis=-1, where=None, **options):
+    return _Rows(x, axis, where, **options).log_probabilities
+
+
+@_quietly
+def logsumexp(a, axis=None, *, keepdims=False, where=None):
+    lse = _Rows(a, axis, where).lse
+    return lse if keepdims else np.squeeze(lse, axis)
+
+
+@_quietly
+def cross_entropy(logits, labels, axis=-1, where=None, **options):
+    return np.squeeze(sum(_Loss(logits, labels, axis=axis, where=where, **options).terms()), axis)
+
+
+# Each of these gives the rows, and the terms that add up to the cotangent of their logits.
+# `size` is applied to whatever is summed along a row: np.abs keeps that from cancelling too.
+
+
+def _softmax_terms(x, cotangent, size, **options):
+    rows = _Rows(x, **options)
+    p = rows.probabilities
+    return rows, [p * cotangent, -p * rows.sum(size(p * cotangent))]
+
+
+def _log_softmax_terms(x, cotangent, size, **options):
+    rows = _Rows(x, **options)
+    return rows, [cotangent, -rows.probabilities * rows.sum(size(cotangent))]
+
+
+def _logsumexp_terms(a, cotangent, _, axis=None, keepdims=False, where=None):
+    rows = _Rows(a, axis, where)
+    return rows, [rows.probabilities * rows.per_row(cotangent)]
+
+
+def _cross_entropy_terms(logits, cotangent, _, **options):
+    loss = _Loss(logits, **options)
+    cotangent = np.where(loss.valid, loss.per_row(cotangent), np.nan)
+    terms = [loss.probabilities, (loss.smoothing - 1) * loss.is_label, -loss.smoothing / loss.count]
+    if loss.z_loss:
+        terms.append(2 * loss.z_loss * loss.lse * loss.probabilities)
+    loss.keep = loss.keep & ~loss.ignored
+    return loss, [cotangent * term for term in terms]
+
+
+_TERMS = {
+    "softmax": _softmax_terms,
+    "log_softmax": _log_softmax_terms,
+    "logsumexp": _logsumexp_terms,
+    "cross_entropy": _cross_entropy_terms,
+}
+
+
+@_quietly
+def gradients(name, x, cotangent, **options):
+    """The pullback of the function `name`: a dict with "x", and "scale" and "bias" if given."""
+    rows, terms = _TERMS[name](x, _float64(cotangent), np.positive, **options)
+    return rows.pull_back(sum(terms), np.sum)
+
+
+@_quietly
+def gradient_terms(name, x, cotangent, **options):
+    """Like `gradients`, but the sizes of the terms before they cancel, as rounding sees them."""
+    rows, terms = _TERMS[name](x, _float64(cotangent), np.abs, **options)
+    return rows.pull_back(sum(map(np.abs, terms)), lambda a, axes: np.sqrt(np.sum(a**2, axes)))
