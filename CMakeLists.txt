@@ -1,0 +1,95 @@
+cmake_minimum_required(VERSION 3.25...4.1)
+project(jax_softmax LANGUAGES CXX)
+
+# tools/toolchain.py finds nvcc and the local GPU, and sets these for pip and build.py.
+option(JAX_SOFTMAX_CUDA "Build the CUDA kernels" OFF)
+option(JAX_SOFTMAX_EXTENSION "Build the Python extension" ON)
+option(JAX_SOFTMAX_CUDA_CHECK "Build cuda_check, the program that compute-sanitizer runs" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include_directories(csrc)
+find_package(Threads REQUIRED)
+
+add_subdirectory(csrc/cpu)
+
+# Plans need no CUDA, so that every build can explain and test them.
+file(GLOB plan_sources CONFIGURE_DEPENDS csrc/cuda/plan*.cc)
+add_library(jax_softmax_plan STATIC ${plan_sources})
+
+if(JAX_SOFTMAX_CUDA)
+  if(NOT CMAKE_CUDA_ARCHITECTURES)
+    set(CMAKE_CUDA_ARCHITECTURES 75)
+  endif()
+  set(CMAKE_CUDA_STANDARD 17)
+  set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  # The extension then imports on a machine with neither toolkit nor driver.
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+  message(STATUS "jax_softmax: CUDA ${CMAKE_CUDA_COMPILER_VERSION} for ${CMAKE_CUDA_ARCHITECTURES}")
+  add_subdirectory(csrc/cuda)
+  target_link_libraries(jax_softmax_cuda PUBLIC jax_softmax_plan)
+else()
+  add_library(jax_softmax_cuda STATIC csrc/binding/without_cuda.cc)
+  target_link_libraries(jax_softmax_cuda PUBLIC jax_softmax_plan)
+endif()
+
+if(JAX_SOFTMAX_CUDA_CHECK)
+  add_executable(cuda_check tests/native/cuda_check.cu)
+  target_link_libraries(cuda_check PRIVATE jax_softmax_cuda jax_softmax_cpu)
+endif()
+
+if(JAX_SOFTMAX_EXTENSION)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+
+  function(find_python_package package result)
+    execute_process(
+      COMMAND "${Python_EXECUTABLE}" -c
+              "import importlib.util as u; print(*u.find_spec('${package}').submodule_search_locations)"
+      OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+    if(NOT folder)
+      message(FATAL_ERROR "The build needs ${package}: run `pip install ${package}`.")
+    endif()
+    set(${result} "${folder}" PARENT_SCOPE)
+  endfunction()
+
+  find_python_package(nanobind nanobind_folder)
+  find_package(nanobind CONFIG REQUIRED PATHS "${nanobind_folder}/cmake" NO_DEFAULT_PATH)
+  if(NOT XLA_INCLUDE_DIR)
+    find_python_package(jaxlib jaxlib_folder)
+    set(XLA_INCLUDE_DIR "${jaxlib_folder}/include")
+  endif()
+
+  add_library(jax_softmax_ffi STATIC
+    csrc/ffi/arguments.cc csrc/ffi/handlers.cc csrc/ffi/merge_call.cc csrc/ffi/rows_call.cc)
+  target_include_directories(jax_softmax_ffi SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
+  target_compile_options(jax_softmax_ffi PRIVATE -Wall -Wextra)
+  target_link_libraries(jax_softmax_ffi PUBLIC jax_softmax_cpu jax_softmax_cuda Threads::Threads)
+
+  nanobind_add_module(_native NB_SUPPRESS_WARNINGS
+    csrc/module.cc csrc/binding/explain.cc csrc/binding/into.cc)
+  target_compile_options(_native PRIVATE -Wall -Wextra)
+  target_link_libraries(_native PRIVATE jax_softmax_ffi)
+  if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    # Keeps our CUDA runtime apart from those of JAX and PyTorch.
+    target_link_options(_native PRIVATE "LINKER:--exclude-libs,ALL")
+  endif()
+
+  set(cuda_version "0,0")
+  set(cuda_architectures "")
+  if(JAX_SOFTMAX_CUDA)
+    string(REGEX REPLACE "^([0-9]+)\\.([0-9]+).*" "\\1,\\2" cuda_version "${CMAKE_CUDA_COMPILER_VERSION}")
+    list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^.+$" "\"\\0\"" OUTPUT_VARIABLE quoted)
+    list(JOIN quoted "," cuda_architectures)
+  endif()
+  set_source_files_properties(csrc/module.cc PROPERTIES COMPILE_DEFINITIONS
+    "JS_CUDA_VERSION=${cuda_version};JS_CUDA_ARCHITECTURES=${cuda_architectures}")
+
+  install(TARGETS _native LIBRARY DESTINATION jax_softmax)
+endif()
