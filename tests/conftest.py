@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shutil
 
 import jax
@@ -41,8 +42,8 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    parametrized = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
-    if "backend" in metafunc.fixturenames and "backend" not in parametrized:
+    parametrized = str([mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")])
+    if "backend" in metafunc.fixturenames and not re.search(r"\bbackend\b", parametrized):
         mark = metafunc.definition.get_closest_marker("backends")
         names = mark.args if mark else KERNEL_BACKENDS
         metafunc.parametrize("backend", names, indirect=True)

@@ -59,8 +59,8 @@ class _Rows:
     def kept(self, values):
         return np.where(self.keep, values, 0.0)
 
-    def sum(self, values):
-        return np.sum(self.kept(values), self.axis, keepdims=True)
+    def sum(self, values, add=np.sum):
+        return add(self.kept(values), self.axis, keepdims=True)
 
     def per_row(self, values):
         """Gives an array with one value a row the shape of the rows' sums."""
@@ -108,6 +108,16 @@ class _Loss(_Rows):
         return [np.where(self.ignored, 0, weight * term) for weight, term in weighted if weight]
 
 
+def _root_sum_square(array, axis, **options):
+    return np.sqrt(np.sum(array**2, axis, **options))
+
+
+def _uncancelled_sum(array, axis, **options):
+    """The size of a sum, or what it would typically be had its terms not happened to cancel."""
+    size = np.abs(np.sum(array, axis, **options))
+    return np.maximum(size, _root_sum_square(array, axis, **options))
+
+
 def _unbroadcast(array, shape, add):
     padded = (1,) * (array.ndim - len(shape)) + shape
     return add(array, tuple(axis for axis, size in enumerate(padded) if size == 1)).reshape(shape)
@@ -135,18 +145,18 @@ def cross_entropy(logits, labels, axis=-1, where=None, **options):
 
 
 # Each of these gives the rows, and the terms that add up to the cotangent of their logits.
-# `size` is applied to whatever is summed along a row: np.abs keeps that from cancelling too.
+# `add` sums along a row.
 
 
-def _softmax_terms(x, cotangent, size, **options):
+def _softmax_terms(x, cotangent, add, **options):
     rows = _Rows(x, **options)
     p = rows.probabilities
-    return rows, [p * cotangent, -p * rows.sum(size(p * cotangent))]
+    return rows, [p * cotangent, -p * rows.sum(p * cotangent, add)]
 
 
-def _log_softmax_terms(x, cotangent, size, **options):
+def _log_softmax_terms(x, cotangent, add, **options):
     rows = _Rows(x, **options)
-    return rows, [cotangent, -rows.probabilities * rows.sum(size(cotangent))]
+    return rows, [cotangent, -rows.probabilities * rows.sum(cotangent, add)]
 
 
 def _logsumexp_terms(a, cotangent, _, axis=None, keepdims=False, where=None):
@@ -175,12 +185,12 @@ _TERMS = {
 @_quietly
 def gradients(name, x, cotangent, **options):
     """The pullback of the function `name`: a dict with "x", and "scale" and "bias" if given."""
-    rows, terms = _TERMS[name](x, _float64(cotangent), np.positive, **options)
+    rows, terms = _TERMS[name](x, _float64(cotangent), np.sum, **options)
     return rows.pull_back(sum(terms), np.sum)
 
 
 @_quietly
 def gradient_terms(name, x, cotangent, **options):
     """Like `gradients`, but the sizes of the terms before they cancel, as rounding sees them."""
-    rows, terms = _TERMS[name](x, _float64(cotangent), np.abs, **options)
-    return rows.pull_back(sum(map(np.abs, terms)), lambda a, axes: np.sqrt(np.sum(a**2, axes)))
+    rows, terms = _TERMS[name](x, _float64(cotangent), _uncancelled_sum, **options)
+    return rows.pull_back(sum(map(np.abs, terms)), _root_sum_square)

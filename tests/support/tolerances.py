@@ -44,12 +44,12 @@ def assert_close(actual, expected, *, log_form=False):
     _assert_all(good | _same_special_value(actual, expected, dtype), actual, expected, dtype)
 
 
-def assert_gradient_close(actual, expected, *, terms=None, dtype=None):
+def assert_gradient_close(actual, expected, *, terms=None, dtype=None, axis=None):
     """By norm, since a gradient's terms cancel. NaN and infinities must match in place.
 
     The norm is that of `expected`. Where a whole gradient can cancel, as a scalar's does, pass the
     `terms` of `oracle.gradient_terms`. `dtype` is the narrowest type that the gradient went
-    through, if that is not its own.
+    through, if that is not its own. With `axis`, each row is judged by its own norm.
     """
     __tracebackhide__ = True
     own_dtype, actual, expected = _widen(actual, expected)
@@ -57,13 +57,23 @@ def assert_gradient_close(actual, expected, *, terms=None, dtype=None):
     special = _same_special_value(actual, expected, own_dtype)
     _assert_all(finite | special, actual, expected, own_dtype)
 
-    error = np.linalg.norm(actual[finite] - expected[finite])
-    size = np.linalg.norm((expected if terms is None else np.asarray(terms))[finite])
+    def norm(array):
+        return np.sqrt(np.sum(np.square(array), axis, where=finite, keepdims=True))
+
+    with np.errstate(invalid="ignore"):
+        error, size = norm(actual - expected), norm(expected)
+    if terms is not None:
+        size = np.maximum(size, norm(terms))
     types = {own_dtype, own_dtype if dtype is None else jnp.dtype(dtype)}
     # Among subnormals, one unit in the last place is no longer relative.
     step = max(FLOAT32_TINY, *(float(jnp.finfo(t).smallest_subnormal) for t in types))
-    allowed = max(map(relative_tolerance, types)) * size + step * np.sqrt(finite.sum())
-    assert error <= allowed, f"{own_dtype} gradient of norm {size:.6g} is off by {error:.6g}"
+    allowed = max(map(relative_tolerance, types)) * size + step * norm(np.ones(finite.shape))
+    if not np.all(error <= allowed):
+        row = tuple(np.argwhere(~(error <= allowed))[0].tolist())
+        raise AssertionError(
+            f"{own_dtype} gradient of shape {actual.shape} is off by {error[row]:.4g} at {row}, "
+            f"where {allowed[row]:.4g} is allowed"
+        )
 
 
 def assert_same_bits(actual, expected):
