@@ -1,0 +1,13 @@
+// Takes the CUDA kernels' place in a build without nvcc, so that no caller needs an #ifdef.
+#include "cuda/launch.h"
+
+namespace jax_softmax::cuda {
+
+constexpr char kMissing[] = "jax_softmax was built without CUDA";
+
+std::string launch_rows(const Problem&, const Request&, void*, void*) { return kMissing; }
+std::string launch_merge(const MergeProblem&, void*) { return kMissing; }
+std::string launch_merge_grad(const MergeGradProblem&, void*) { return kMissing; }
+std::string current_device_facts(DeviceFacts&) { return kMissing; }
+
+}  // namespace jax_softmax::cuda
