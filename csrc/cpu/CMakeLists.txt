@@ -1,0 +1,28 @@
+option(JAX_SOFTMAX_CPU_CHECK "Build cpu_check, which judges the CPU kernels against float64" OFF)
+
+find_package(Threads REQUIRED)
+add_library(jax_softmax_cpu STATIC instruction_set.cc launch.cc parallel.cc plan.cc)
+target_compile_options(jax_softmax_cpu PRIVATE -Wall -Wextra)
+target_link_libraries(jax_softmax_cpu PUBLIC Threads::Threads)
+
+# Compiles simd/ into the namespace `name`. The linker could give baseline callers a copy of any
+# shared inline function that is emitted here, so even a debug build optimises, which inlines them.
+function(add_instruction_set name)
+  add_library(jax_softmax_${name} OBJECT simd/merge.cc simd/rows.cc simd/tile_io.cc)
+  target_compile_definitions(jax_softmax_${name} PRIVATE JS_ISA=${name})
+  target_compile_options(jax_softmax_${name} PRIVATE -O2 -ffp-contract=off -Wall -Wextra ${ARGN})
+  target_sources(jax_softmax_cpu PRIVATE $<TARGET_OBJECTS:jax_softmax_${name}>)
+endfunction()
+
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  add_instruction_set(avx2 ${avx2_flags})
+  add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+  target_compile_definitions(jax_softmax_cpu PRIVATE JS_HAS_AVX)
+endif()
+
+if(JAX_SOFTMAX_CPU_CHECK)
+  add_executable(cpu_check ${PROJECT_SOURCE_DIR}/tests/native/cpu_check.cc)
+  target_link_libraries(cpu_check PRIVATE jax_softmax_cpu)
+endif()

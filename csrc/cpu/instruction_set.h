@@ -1,0 +1,42 @@
+// The kernels of simd/, which are compiled once for each instruction set, and the choice of one.
+#pragma once
+
+#include <cstdint>
+
+#include "core/merge.h"
+#include "core/problem.h"
+#include "cpu/plan.h"
+
+namespace jax_softmax::cpu {
+
+// One subtree of a group's summary, for a thread that shares the group with others.
+struct Branch {
+  int64_t group, index;
+  float* summaries;  // Of all the group's branches, `summary_floats` each.
+  int64_t summary_floats;
+};
+
+struct RowKernels {
+  int lanes;
+  void (*run_groups)(const Problem&, const Plan&, Range groups);
+  // Run the first on every branch of a group, then the second. The bits are those of run_groups.
+  void (*summarise_branch)(const Problem&, const Plan&, const Branch&);
+  void (*finish_branch)(const Problem&, const Plan&, const Branch&);
+};
+
+struct MergeKernels {
+  void (*merge)(const MergeProblem&, Range rows);
+  void (*merge_grad)(const MergeGradProblem&, Range rows);
+};
+
+struct InstructionSet {
+  const char* name;
+  const RowKernels& rows;
+  const MergeKernels& merge;
+};
+
+// The widest that this processor has, unless $JAX_SOFTMAX_CPU_ISA names a narrower one. The
+// variable is read once.
+const InstructionSet& instruction_set();
+
+}  // namespace jax_softmax::cpu

@@ -1,0 +1,91 @@
+#include "cpu/launch.h"
+
+#include <memory>
+
+#include "cpu/instruction_set.h"
+#include "cpu/parallel.h"
+#include "cpu/plan.h"
+
+namespace jax_softmax::cpu {
+namespace {
+
+// With fewer groups than this for each thread, threads share groups.
+constexpr int64_t kMinGroupsPerThread = 4;
+constexpr int64_t kFreeScratchBytes = 1 << 20;
+constexpr int kSummaryFields = 4;
+
+bool is_empty(const Rows& rows) { return rows.count() == 0 || rows.width == 0; }
+
+// Returns false, with nothing done, when the branches' summaries would take too much memory.
+bool try_sharing_groups(const Problem& problem, const Plan& plan, const Workers& workers) {
+  const RowKernels& kernels = instruction_set().rows;
+  const Rows& rows = problem.rows;
+  const int64_t entries = rows.count() * rows.width;
+  const int64_t branches = branch_count(plan.chunks), count = plan.groups * branches;
+  const int64_t summary_floats = kSummaryFields * round_up(plan.group_rows, kernels.lanes);
+  const int64_t allowed_bytes = kFreeScratchBytes + entries * size_of(rows.values.dtype) / 100;
+  if (count * summary_floats * int64_t{sizeof(float)} > allowed_bytes) return false;
+  const std::unique_ptr<float[]> scratch(new (std::nothrow) float[count * summary_floats]);
+  if (!scratch) return false;
+
+  const auto on_every_branch = [&](auto kernel) {
+    parallel_for(workers, count, entries / count, [&](Range range) {
+      for (int64_t i = range.begin; i < range.end; ++i) {
+        const int64_t group = i / branches;
+        float* summaries = &scratch[group * branches * summary_floats];
+        kernel(problem, plan, {group, i % branches, summaries, summary_floats});
+      }
+    });
+  };
+  if (rows.phase != Phase::kFinish) on_every_branch(kernels.summarise_branch);
+  on_every_branch(kernels.finish_branch);
+  return true;
+}
+
+int64_t entries_per_row(const Partitions& in) { return in.count * (in.depth + 1); }
+
+}  // namespace
+
+void launch_rows(const Problem& problem, const Workers& workers) {
+  if (is_empty(problem.rows)) return;
+  const RowKernels& kernels = instruction_set().rows;
+  const Plan plan = plan_rows(problem, kernels.lanes);
+  const bool few_long_groups = !plan.resident && plan.chunks > 1 && workers.threads > 1 &&
+                               plan.groups < kMinGroupsPerThread * workers.threads;
+  if (few_long_groups && try_sharing_groups(problem, plan, workers)) return;
+  parallel_for(workers, plan.groups, problem.rows.count() * problem.rows.width / plan.groups,
+               [&](Range groups) { kernels.run_groups(problem, plan, groups); });
+}
+
+void launch_merge(const MergeProblem& problem, const Workers& workers) {
+  parallel_for(workers, problem.in.rows, entries_per_row(problem.in),
+               [&](Range rows) { instruction_set().merge.merge(problem, rows); });
+}
+
+void launch_merge_grad(const MergeGradProblem& problem, const Workers& workers) {
+  parallel_for(workers, problem.in.rows, entries_per_row(problem.in),
+               [&](Range rows) { instruction_set().merge.merge_grad(problem, rows); });
+}
+
+Description describe(const Problem& problem) {
+  const InstructionSet& set = instruction_set();
+  if (is_empty(problem.rows)) return {set.name, "none", "The array is empty."};
+  const Plan plan = plan_rows(problem, set.rows.lanes);
+  switch (plan.schedule) {
+    case Schedule::kNarrow:
+      return {set.name, "narrow", "Rows are short, so each vector lane takes one."};
+    case Schedule::kColumns:
+      return {set.name, "columns", "Rows lie side by side, so each vector lane takes one."};
+    case Schedule::kInterleaved:
+      return {set.name, "interleaved",
+              "Too few rows lie side by side to fill a vector, so they are pulled apart in cache."};
+    case Schedule::kRows:
+      break;
+  }
+  return {set.name, "rows",
+          plan.resident || problem.rows.phase != Phase::kWhole
+              ? "Vectors run along each row, which is read once."
+              : "A row is too long to keep, so it is read twice, and threads may share it."};
+}
+
+}  // namespace jax_softmax::cpu

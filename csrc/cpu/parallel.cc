@@ -1,0 +1,106 @@
+#include "cpu/parallel.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+namespace jax_softmax::cpu {
+namespace {
+
+// Less than this is done before a sleeping thread has woken.
+constexpr int64_t kMinEntriesPerThread = 1 << 16;
+constexpr int64_t kMinEntriesPerTask = 1 << 14;
+// Several, so that a thread that starts late or loses its core does not hold up the rest.
+constexpr int64_t kTasksPerThread = 16;
+constexpr std::chrono::microseconds kSpinTime{50};
+
+// Subnormals are slow, and threads that disagreed about them would give different bits.
+class FlushSubnormals {
+ public:
+  FlushSubnormals() { write(saved_ | kFlushBits); }
+  ~FlushSubnormals() { write(saved_); }
+
+ private:
+#if defined(__x86_64__)
+  static constexpr uint64_t kFlushBits = 0x8040;
+  static uint64_t read() { return _mm_getcsr(); }
+  static void write(uint64_t mode) { _mm_setcsr(mode); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kFlushBits = 1 << 24;
+  static uint64_t read() {
+    uint64_t mode;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
+  static void write(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#else
+  static constexpr uint64_t kFlushBits = 0;
+  static uint64_t read() { return 0; }
+  static void write(uint64_t) {}
+#endif
+
+  const uint64_t saved_ = read();
+};
+
+// A helper may start after the launch has returned. It then finds no task, and so never touches
+// `work_`, which is gone by then.
+class TaskQueue {
+ public:
+  TaskQueue(Range items, int64_t tasks, const std::function<void(Range)>& work)
+      : items_(items), tasks_(tasks), work_(work) {}
+
+  void drain() {
+    const FlushSubnormals flush;
+    for (int64_t task; (task = started_++) < tasks_;) {
+      work_(items_.piece(task, tasks_));
+      if (++finished_ == tasks_) {
+        const std::lock_guard lock(mutex_);
+        all_finished_.notify_one();
+      }
+    }
+  }
+
+  void wait() {
+    const auto done = [&] { return finished_ == tasks_; };
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    while (std::chrono::steady_clock::now() < deadline) {
+      if (done()) return;
+    }
+    std::unique_lock lock(mutex_);
+    all_finished_.wait(lock, done);
+  }
+
+ private:
+  const Range items_;
+  const int64_t tasks_;
+  const std::function<void(Range)>& work_;
+  std::atomic<int64_t> started_{0}, finished_{0};
+  std::mutex mutex_;
+  std::condition_variable all_finished_;
+};
+
+}  // namespace
+
+void parallel_for(const Workers& workers, int64_t count, int64_t entries_per_item,
+                  const std::function<void(Range)>& work) {
+  const int64_t entries = count * entries_per_item;
+  const int64_t threads = std::min({workers.threads, count, entries / kMinEntriesPerThread});
+  if (threads <= 1) {
+    const FlushSubnormals flush;
+    return work({0, count});
+  }
+  const int64_t tasks = std::min({count, threads * kTasksPerThread, entries / kMinEntriesPerTask});
+  const auto queue = std::make_shared<TaskQueue>(Range{0, count}, tasks, work);
+  for (int64_t i = 1; i < threads; ++i) workers.schedule([queue] { queue->drain(); });
+  queue->drain();
+  queue->wait();
+}
+
+}  // namespace jax_softmax::cpu

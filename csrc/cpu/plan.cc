@@ -1,0 +1,92 @@
+#include "cpu/plan.h"
+
+#include <algorithm>
+
+#include "core/ops.h"
+
+namespace jax_softmax::cpu {
+namespace {
+
+// Shorter runs of a strided array waste cache lines and defeat the hardware's prefetcher.
+constexpr int kMinStripRows = 256;
+
+bool is_dense(const Array& array, const Rows& rows) {
+  return !array.data || rows.inner > 1 ||
+         (array.column_stride == 1 && array.outer_stride == rows.width);
+}
+
+Schedule choose_schedule(const Rows& rows, int lanes) {
+  if (rows.inner == 1) {
+    const bool dense =
+        is_dense(rows.values, rows) && is_dense(rows.cotangent, rows) && is_dense(rows.out, rows);
+    return dense && rows.width <= 2 * lanes ? Schedule::kNarrow : Schedule::kRows;
+  }
+  if (rows.width * rows.inner * lanes <= kTileFloats && rows.inner * lanes <= kMaxGroupRows) {
+    return Schedule::kNarrow;
+  }
+  return rows.inner < lanes ? Schedule::kInterleaved : Schedule::kColumns;
+}
+
+// As many whole vectors as fit a tile whose other side is `other_side`.
+int64_t tile_side(int64_t other_side, int lanes) {
+  return kTileFloats / other_side / lanes * lanes;
+}
+
+void cut_into_tiles(const Rows& rows, int lanes, Plan& plan) {
+  const int64_t padded_width = round_up<int64_t>(rows.width, lanes);
+  switch (plan.schedule) {
+    case Schedule::kRows:
+      plan.chunk_columns = std::min<int64_t>(padded_width, kTileFloats);
+      plan.group_rows = std::min(kTileFloats / plan.chunk_columns, lanes);
+      plan.groups = ceil_div<int64_t>(rows.outer, plan.group_rows);
+      break;
+    case Schedule::kInterleaved:
+      plan.chunk_columns = std::min(padded_width, tile_side(rows.inner, lanes));
+      plan.group_rows = rows.inner;
+      plan.groups = rows.outer;
+      break;
+    case Schedule::kColumns:
+      plan.group_rows =
+          std::min(std::clamp<int64_t>(tile_side(rows.width, lanes), kMinStripRows, kMaxGroupRows),
+                   round_up<int64_t>(rows.inner, lanes));
+      plan.chunk_columns = std::min<int64_t>(rows.width, kTileFloats / plan.group_rows);
+      plan.groups = rows.outer * ceil_div<int64_t>(rows.inner, plan.group_rows);
+      break;
+    case Schedule::kNarrow:
+      const int64_t slabs = std::min(tile_side(rows.width * rows.inner, lanes),
+                                     kMaxGroupRows / rows.inner / lanes * lanes);
+      plan.chunk_columns = rows.width;
+      plan.group_rows = slabs * rows.inner;
+      plan.groups = ceil_div(rows.outer, slabs);
+  }
+  plan.chunks = ceil_div<int64_t>(rows.width, plan.chunk_columns);
+}
+
+TileLayout lay_out_tile(const Problem& problem, const Plan& plan, int lanes) {
+  const OpKind op = problem.rows.op;
+  const int floats = plan.group_rows * plan.chunk_columns;
+  TileLayout layout;
+  layout.size = floats;
+  const auto append = [&](int size) { return (layout.size += size) - size; };
+  if (visit_op(op, [](auto op) { return op.kHasCotangent; })) layout.cotangent = append(floats);
+  if (problem.options.any()) {
+    if (op != OpKind::kSoftmax && op != OpKind::kLogSoftmax) layout.slope = append(floats);
+    layout.keep = append(floats);
+  }
+  layout.reference = append(round_up(plan.group_rows, lanes));
+  return layout;
+}
+
+}  // namespace
+
+Plan plan_rows(const Problem& problem, int lanes) {
+  Plan plan;
+  plan.schedule = choose_schedule(problem.rows, lanes);
+  cut_into_tiles(problem.rows, lanes, plan);
+  plan.layout = lay_out_tile(problem, plan, lanes);
+  plan.resident =
+      problem.rows.phase == Phase::kWhole && plan.chunks <= kPoolFloats / plan.layout.size;
+  return plan;
+}
+
+}  // namespace jax_softmax::cpu

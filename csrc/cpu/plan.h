@@ -1,0 +1,66 @@
+// Cuts a problem into tiles: float32 copies of a few rows' entries that fit in the L1 cache.
+//
+// A group of rows is the unit of work. Its columns are cut into chunks, and each chunk is a tile.
+#pragma once
+
+#include <cstdint>
+
+#include "core/problem.h"
+
+namespace jax_softmax::cpu {
+
+inline constexpr int kTileFloats = 4096;
+inline constexpr int kMaxGroupRows = 512;
+// A thread's stack space for tiles: 65536 entries and their chunks' maxima.
+inline constexpr int kPoolFloats = 66 * 1024;
+// Summaries merge in a tree this wide, so that rounding grows only with its depth.
+inline constexpr int kFanOut = 32;
+
+enum class Schedule : int32_t {
+  kRows,         // Vectors run along a row,
+  kInterleaved,  // also after a transposition that pulls a few interleaved rows apart.
+  kColumns,      // Each lane has its own row, as neighbours on the inner axis lie in memory,
+  kNarrow,       // or after a transposition of many short rows.
+};
+
+JS_INLINE constexpr bool has_row_per_lane(Schedule schedule) {
+  return schedule == Schedule::kColumns || schedule == Schedule::kNarrow;
+}
+
+// Where each of a tile's arrays starts, in floats. The values come first. 0 means absent.
+struct TileLayout {
+  int cotangent = 0, slope = 0, keep = 0;
+  int reference = 0;  // One for each row: the maximum that its weights are relative to.
+  int size = 0;
+};
+
+struct Plan {
+  Schedule schedule = Schedule::kRows;
+  int group_rows = 0;
+  int chunk_columns = 0;
+  int64_t groups = 0;
+  int64_t chunks = 0;
+  TileLayout layout;
+  // A group's tiles all stay in the pool, so each entry is read and exponentiated once.
+  bool resident = false;
+};
+
+struct Range {
+  int64_t begin, end;
+
+  JS_INLINE int64_t size() const { return end - begin; }
+  // One of `count` nearly equal pieces.
+  JS_INLINE Range piece(int64_t index, int64_t count) const {
+    return {begin + size() * index / count, begin + size() * (index + 1) / count};
+  }
+};
+
+// How many subtrees the summary of that many chunks has.
+JS_INLINE constexpr int64_t branch_count(int64_t chunks) {
+  return chunks < kFanOut ? chunks : kFanOut;
+}
+
+// For a problem with no empty dimension, and vectors of `lanes` floats.
+Plan plan_rows(const Problem& problem, int lanes);
+
+}  // namespace jax_softmax::cpu

@@ -1,0 +1,101 @@
+// The arithmetic that core/summary.h asks for, on vectors. It relies on -ffp-contract=off.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+
+#include "cpu/simd/vector.h"
+
+namespace jax_softmax::cpu::JS_ISA {
+
+struct VectorMath {
+  using Float = Floats;
+  using Bool = Ints;
+
+  static JS_INLINE Floats splat(float value) { return JS_ISA::splat(value); }
+  static JS_INLINE Floats select(Ints mask, Floats a, Floats b) { return mask ? a : b; }
+  static JS_INLINE Floats reciprocal(Floats x) { return 1.f / x; }
+  static JS_INLINE Floats rounded_product(Floats a, Floats b) { return a * b; }
+
+  // max and min give `a` when either operand is NaN.
+#if defined(__AVX512F__)
+  static constexpr bool kHasFma = true;
+  static JS_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+  static JS_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(b, a); }
+  static JS_INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(b, a); }
+#elif defined(__AVX2__)
+  static constexpr bool kHasFma = true;
+  static JS_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+  static JS_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(b, a); }
+  static JS_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(b, a); }
+#else
+#ifdef __aarch64__
+  static constexpr bool kHasFma = true;
+  static JS_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+#else
+  static constexpr bool kHasFma = false;
+  static JS_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+#endif
+  static JS_INLINE Floats max(Floats a, Floats b) { return b > a ? b : a; }
+  static JS_INLINE Floats min(Floats a, Floats b) { return b < a ? b : a; }
+#endif
+
+  // Within 4e-7 from -87.3 to 88.3. Beyond them it soon reaches 0 and +inf.
+  static JS_INLINE Floats exp(Floats x) {
+    const auto [power, r] = reduce(min(max(x, splat(-88)), splat(89)));
+    return power *
+           polynomial(r, 1, 0.999999705f, 0.499991461f, 0.166676401f, 0.0418983901f, 0.0082902293f);
+  }
+
+  // log(2^e m) = e log 2 + 2 atanh((m - 1) / (m + 1)), with m within a factor sqrt(2) of 1.
+  static JS_INLINE Floats log(Floats x) {
+    constexpr uint32_t kRootOfHalf = 0x3f3504f3;
+    const Ints e = (Ints)((Bits)x - kRootOfHalf) >> 23;
+    const Floats m = (Floats)((Bits)x - ((Bits)e << 23));
+    const Floats s = (m - 1.f) / (m + 1.f);
+    const Floats log_m = s * polynomial(s * s, 2, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9);
+    const Floats result = fma(__builtin_convertvector(e, Floats), splat(kLog2), log_m);
+    return x < FLT_MIN ? splat(-INFINITY) : x <= FLT_MAX ? result : x;
+  }
+
+  // With e = exp(2|x|) - 1, both e / (e + 2) and 1 - 2 / (e + 2). Each is the more exact at one
+  // end.
+  static JS_INLINE Floats tanh(Floats x) {
+    const Bits sign = (Bits)x & 0x80000000;
+    const Floats size = min((Floats)((Bits)x ^ sign), splat(10));
+    const auto [power, r] = reduce(size + size);
+    const Floats beyond_linear =
+        polynomial(r, 0.499999981f, 0.166665432f, 0.0416672018f, 0.00836658034f, 0.00138825099f);
+    const Floats e = fma(power, fma(r * r, beyond_linear, r), power - 1.f);
+    const Ints small = e < 2.f;
+    const Floats ratio = (small ? e : splat(2)) / (e + 2.f);
+    return (Floats)((Bits)(small ? ratio : 1.f - ratio) | sign);
+  }
+
+ private:
+  static constexpr float kLog2 = 0.693147181f;
+
+  // 2^n and r, for x = n log 2 + r. At n = -127 the power is 0, and at 128 it is +inf.
+  static JS_INLINE Pair reduce(Floats x) {
+    // Adding this leaves the biased exponent in the sum's lowest bits.
+    constexpr float kRounder = 0x1.8p23f + 127;
+    const Floats exponent = fma(x, splat(1 / kLog2), splat(kRounder));
+    const Floats n = exponent - kRounder;
+    const Floats power = (Floats)((Bits)exponent << 23);
+    if constexpr (kHasFma) return {power, fma(n, splat(-kLog2), x)};
+    // The first product is exact.
+    return {power, (x - n * 0.693359375f) + n * 2.12194440e-4f};
+  }
+
+  // The constant term comes first.
+  template <class... Rest>
+  static JS_INLINE Floats polynomial([[maybe_unused]] Floats x, float first, Rest... rest) {
+    if constexpr (sizeof...(rest) == 0) {
+      return splat(first);
+    } else {
+      return fma(polynomial(x, rest...), x, splat(first));
+    }
+  }
+};
+
+}  // namespace jax_softmax::cpu::JS_ISA

@@ -1,0 +1,165 @@
+// Converts runs of stored elements to and from float32, touching no element outside the run.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "core/dtype.h"
+#include "cpu/simd/vector.h"
+
+namespace jax_softmax::cpu::JS_ISA {
+
+// GCC's own code for these three takes twice the instructions on x86.
+#if defined(__AVX512F__)
+JS_INLINE Bits zero_extend(Bytes x) { return (Bits)_mm512_cvtepu8_epi32((__m128i)x); }
+JS_INLINE Bits zero_extend(Halves x) { return (Bits)_mm512_cvtepu16_epi32((__m256i)x); }
+JS_INLINE Halves truncate(Bits x) { return (Halves)_mm512_cvtepi32_epi16((__m512i)x); }
+#elif defined(__AVX2__)
+JS_INLINE Bits zero_extend(Bytes x) {
+  return (Bits)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((long long)x));
+}
+JS_INLINE Bits zero_extend(Halves x) { return (Bits)_mm256_cvtepu16_epi32((__m128i)x); }
+JS_INLINE Halves truncate(Bits x) {
+  return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
+                                  _mm256_extracti128_si256((__m256i)x, 1));
+}
+#else
+JS_INLINE Bits zero_extend(Bytes x) { return __builtin_convertvector(x, Bits); }
+JS_INLINE Bits zero_extend(Halves x) { return __builtin_convertvector(x, Bits); }
+JS_INLINE Halves truncate(Bits x) { return __builtin_convertvector(x, Halves); }
+#endif
+
+// A format turns a Packed vector of its Elements into Floats and back, rounding to nearest even.
+struct Float32 {
+  using Element = float;
+  using Packed = Floats;
+  static JS_INLINE Floats widen(Floats x) { return x; }
+  static JS_INLINE Floats narrow(Floats x) { return x; }
+};
+
+struct BFloat16 {
+  using Element = uint16_t;
+  using Packed = Halves;
+  static JS_INLINE Floats widen(Halves x) { return (Floats)(zero_extend(x) << 16); }
+  static JS_INLINE Halves narrow(Floats x) {
+    const Bits bits = (Bits)x;
+    // Rounding could carry a NaN's payload into its sign. Arithmetic has made every NaN quiet.
+    return truncate((x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits) >> 16);
+  }
+};
+
+struct Float16 {
+  using Element = uint16_t;
+  using Packed = Halves;
+#if defined(__AVX512F__)
+  static JS_INLINE Floats widen(Halves x) { return _mm512_cvtph_ps((__m256i)x); }
+  static JS_INLINE Halves narrow(Floats x) {
+    return (Halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+  }
+#elif defined(__AVX2__)
+  static JS_INLINE Floats widen(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
+  static JS_INLINE Halves narrow(Floats x) {
+    return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+  }
+#elif defined(__aarch64__)
+  static JS_INLINE Floats widen(Halves x) { return vcvt_f32_f16((float16x4_t)x); }
+  static JS_INLINE Halves narrow(Floats x) { return (Halves)vcvt_f16_f32(x); }
+#else
+  // Neither direction passes through a float32 subnormal, which would be flushed.
+  static constexpr uint32_t kBiasDifference = (127 - 15) << 23;
+
+  static JS_INLINE Floats widen(Halves x) {
+    const Bits bits = zero_extend(x);
+    const Ints size = (Ints)(bits & 0x7fff);
+    const Bits normal = ((Bits)size << 13) + kBiasDifference;
+    const Bits subnormal = (Bits)(__builtin_convertvector(size, Floats) * 0x1p-24f);
+    const Bits wide = size < 0x400 ? subnormal : size < 0x7c00 ? normal : normal + kBiasDifference;
+    return (Floats)(wide | (bits & 0x8000) << 16);
+  }
+
+  static JS_INLINE Halves narrow(Floats x) {
+    const Bits bits = (Bits)x & 0x7fffffff;
+    const Floats size = (Floats)bits;
+    const Bits normal = (bits - kBiasDifference + 0xfff + (bits >> 13 & 1)) >> 13;
+    // The last place of 0.5 is that of a float16 subnormal.
+    const Bits subnormal = (Bits)(size + 0.5f) - (Bits)splat(0.5f);
+    const Bits beyond = 0x7c00 | ((Bits)(x != x) & 0x200);
+    const Bits half = size < 0x1p-14f ? subnormal : size < 0x1p16f ? normal : beyond;
+    return truncate(half | ((Bits)x >> 16 & 0x8000));
+  }
+#endif
+};
+
+// The bits of a widened boolean are 0 or 1. It is not a number.
+struct Boolean {
+  using Element = uint8_t;
+  using Packed = Bytes;
+  static JS_INLINE Floats widen(Bytes x) { return (Floats)zero_extend(x); }
+};
+
+template <class Visit>
+JS_INLINE void visit_format(DType dtype, Visit visit) {
+  if (dtype == DType::kFloat32) return visit(Float32{});
+  if (dtype == DType::kFloat16) return visit(Float16{});
+  return visit(BFloat16{});
+}
+
+template <class Format>
+using ElementOf = typename Format::Element;
+
+template <class Format>
+JS_INLINE Floats read_vector(const ElementOf<Format>* from) {
+  return Format::widen(load<typename Format::Packed>(from));
+}
+
+template <class Format>
+JS_INLINE void write_vector(ElementOf<Format>* to, Floats vector) {
+  const auto packed = Format::narrow(vector);
+  std::memcpy(to, &packed, sizeof packed);
+}
+
+// Reads element_at(0) to element_at(count - 1), and pads them with `padding` to whole vectors.
+template <class Format, class ElementAt>
+JS_INLINE void gather(float* to, int count, float padding, ElementAt element_at) {
+  for (int first = 0; first < count; first += kLanes) {
+    ElementOf<Format> elements[kLanes] = {};
+    const int size = lesser(kLanes, count - first);
+    for (int i = 0; i < size; ++i) elements[i] = element_at(first + i);
+    store(to + first, lane_numbers() < size ? read_vector<Format>(elements) : splat(padding));
+  }
+}
+
+// Pads as `gather` does.
+template <class Format>
+JS_INLINE void read_run(float* to, const ElementOf<Format>* from, int64_t stride, int count,
+                        float padding) {
+  if (stride != 1 || count < kLanes) {
+    return gather<Format>(to, count, padding, [&](int i) { return from[i * stride]; });
+  }
+  int i = 0;
+#pragma GCC unroll 2
+  for (; i <= count - kLanes; i += kLanes) store(to + i, read_vector<Format>(from + i));
+  if (i == count) return;
+  // The last vector overlaps the one before it.
+  store(to + i, splat(padding));
+  store(to + count - kLanes, read_vector<Format>(from + count - kLanes));
+}
+
+// `from` is padded to whole vectors.
+template <class Format>
+JS_INLINE void write_run(ElementOf<Format>* to, int64_t stride, const float* from, int count) {
+  if (stride != 1 || count < kLanes) {
+    for (int first = 0; first < count; first += kLanes) {
+      ElementOf<Format> elements[kLanes];
+      write_vector<Format>(elements, load(from + first));
+      const int size = lesser(kLanes, count - first);
+      for (int i = 0; i < size; ++i) to[(first + i) * stride] = elements[i];
+    }
+    return;
+  }
+#pragma GCC unroll 2
+  for (int i = 0; i < count - kLanes; i += kLanes) write_vector<Format>(to + i, load(from + i));
+  write_vector<Format>(to + count - kLanes, load(from + count - kLanes));
+}
+
+}  // namespace jax_softmax::cpu::JS_ISA

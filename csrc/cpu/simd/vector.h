@@ -1,0 +1,113 @@
+// The vector types of the instruction set being compiled, and the shuffles between them.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#include "core/portable.h"
+
+#if defined(__AVX2__)
+// GCC 12 warns about the deliberately undefined operands inside its own intrinsics.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+// For lambdas, which cannot be JS_INLINE.
+#define JS_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace jax_softmax::cpu::JS_ISA {
+
+#if defined(__AVX512F__)
+inline constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+inline constexpr int kLanes = 8;
+#else
+inline constexpr int kLanes = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+
+template <class Vector = Floats>
+JS_INLINE Vector load(const void* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+// Not a memcpy, after which the compiler would have to reload every integer and pointer.
+JS_INLINE void store(float* to, Floats vector) {
+  typedef float Unaligned __attribute__((vector_size(sizeof vector), aligned(4)));
+  *reinterpret_cast<Unaligned*>(to) = vector;
+}
+
+JS_INLINE Floats splat(float value) { return value - Floats{}; }
+
+template <class Int>
+JS_INLINE constexpr Int clamp(Int value, Int low, Int high) {
+  return value < low ? low : value > high ? high : value;
+}
+
+template <class Int>
+JS_INLINE constexpr Int lesser(Int a, Int b) {
+  return a < b ? a : b;
+}
+
+using EachLane = std::make_integer_sequence<int, kLanes>;
+
+template <int... kLane>
+JS_INLINE Ints lane_numbers(std::integer_sequence<int, kLane...>) {
+  return Ints{kLane...};
+}
+JS_INLINE Ints lane_numbers() { return lane_numbers(EachLane{}); }
+
+#ifdef __clang__
+#define JS_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define JS_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Ints{__VA_ARGS__})
+#endif
+
+struct Pair {
+  Floats first, second;
+};
+
+// The even lanes of `a` then `b`, and the odd ones.
+template <int... kLane>
+JS_INLINE Pair unzip(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+  return {JS_SHUFFLE(a, b, (2 * kLane)...), JS_SHUFFLE(a, b, (2 * kLane + 1)...)};
+}
+JS_INLINE Pair unzip(Floats a, Floats b) { return unzip(a, b, EachLane{}); }
+
+// The inverse of unzip.
+template <int... kLane>
+JS_INLINE Pair zip(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+  return {JS_SHUFFLE(a, b, (kLane / 2 + kLane % 2 * kLanes)...),
+          JS_SHUFFLE(a, b, ((kLanes + kLane) / 2 + kLane % 2 * kLanes)...)};
+}
+JS_INLINE Pair zip(Floats a, Floats b) { return zip(a, b, EachLane{}); }
+
+// Lane i of the result combines the lanes of vectors[i]. The lanes from `count` on are junk.
+// Overwrites `vectors`.
+template <class Combine>
+JS_INLINE Floats fold_each(Floats* vectors, int count, Combine combine) {
+  for (int width = kLanes; width > 1; width /= 2, count = ceil_div(count, 2)) {
+    for (int i = 0; i < count; i += 2) {
+      const Pair lanes = unzip(vectors[i], vectors[lesser(i + 1, count - 1)]);
+      vectors[i / 2] = combine(lanes.first, lanes.second);
+    }
+  }
+  return vectors[0];
+}
+
+}  // namespace jax_softmax::cpu::JS_ISA
