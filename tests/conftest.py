@@ -1,9 +1,7 @@
 """Process set-up, command-line options, and the `backend` fixture that the whole suite shares."""
 
-import importlib.util
 import os
 import re
-import shutil
 
 import jax
 import pytest
@@ -17,8 +15,8 @@ ALL_BACKENDS = (*KERNEL_BACKENDS, "xla")
 def pytest_addoption(parser):
     parser.addoption(
         "--backends",
-        default=",".join(ALL_BACKENDS),
-        help="run the per-backend tests only on these, joined by commas (default: %(default)s)",
+        help=f"which of {','.join(ALL_BACKENDS)} the per-backend tests run on (default: all). "
+        "Once named here, an Ascend backend that cannot run fails its tests.",
     )
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
     parser.addoption(
@@ -36,8 +34,6 @@ def pytest_configure(config):
     # Parallel workers share the GPU. The huge tests run alone and need one unfragmented pool.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", str(_runs_huge_tests(config)).lower())
     os.environ.pop("JAX_SOFTMAX_BACKEND", None)
-    if not (shutil.which("npu-smi") or shutil.which("nvidia-smi")):
-        os.environ.setdefault("TRITON_INTERPRET", "1")
     jax.config.update("jax_num_cpu_devices", 4)
 
 
@@ -74,21 +70,21 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def backend(request):
-    """A backend's name, with the default device set to match.
-
-    Only absent hardware or packages cause a skip. A backend that is present but broken fails.
-    """
+    """A backend's name, with the default device set to match."""
     name = request.param
     if name == "ascend":
-        for package in ("torch", "triton"):
-            if importlib.util.find_spec(package) is None:
-                pytest.skip(f"the Ascend backend needs {package}, which is not installed")
+        from jax_softmax.ascend._diagnostics import unavailable_reason
+
+        if reason := unavailable_reason():
+            was_asked_for = request.config.getoption("--backends") is not None
+            (pytest.fail if was_asked_for else pytest.skip)(reason)
     with jax.default_device(_gpu() if name == "cuda" else jax.devices("cpu")[0]):
         yield name
 
 
 def _chosen_backends(config):
-    return set(config.getoption("--backends").split(","))
+    names = config.getoption("--backends")
+    return set(ALL_BACKENDS if names is None else names.split(","))
 
 
 def _runs_huge_tests(config):

@@ -193,4 +193,6 @@ def gradients(name, x, cotangent, **options):
 def gradient_terms(name, x, cotangent, **options):
     """Like `gradients`, but the sizes of the terms before they cancel, as rounding sees them."""
     rows, terms = _TERMS[name](x, _float64(cotangent), _uncancelled_sum, **options)
+    # A saturated cap's slope, 1 - tanh**2, cancels too: float32 knows it only to 0.02 * 2e-5.
+    rows.cap_slope = np.maximum(rows.cap_slope, 0.02)
     return rows.pull_back(sum(map(np.abs, terms)), _root_sum_square)
