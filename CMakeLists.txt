@@ -4,6 +4,7 @@ project(jax_softmax LANGUAGES CXX)
 # tools/toolchain.py finds nvcc and the local GPU, and sets these for pip and build.py.
 option(JAX_SOFTMAX_CUDA "Build the CUDA kernels" OFF)
 option(JAX_SOFTMAX_EXTENSION "Build the Python extension" ON)
+option(JAX_SOFTMAX_CPU_CHECK "Build cpu_check, and put everything under ASan and UBSan" OFF)
 option(JAX_SOFTMAX_CUDA_CHECK "Build cuda_check, the program that compute-sanitizer runs" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -16,6 +17,12 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include_directories(csrc)
 find_package(Threads REQUIRED)
 
+if(JAX_SOFTMAX_CPU_CHECK)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all")
+  add_executable(cpu_check tests/native/cpu_check.cc)
+  target_link_libraries(cpu_check PRIVATE jax_softmax_cpu Threads::Threads)
+endif()
+
 add_subdirectory(csrc/cpu)
 
 # Plans need no CUDA, so that every build can explain and test them.
@@ -23,9 +30,6 @@ file(GLOB plan_sources CONFIGURE_DEPENDS csrc/cuda/plan*.cc)
 add_library(jax_softmax_plan STATIC ${plan_sources})
 
 if(JAX_SOFTMAX_CUDA)
-  if(NOT CMAKE_CUDA_ARCHITECTURES)
-    set(CMAKE_CUDA_ARCHITECTURES 75)
-  endif()
   set(CMAKE_CUDA_STANDARD 17)
   set(CMAKE_CUDA_STANDARD_REQUIRED ON)
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
@@ -42,11 +46,11 @@ endif()
 
 if(JAX_SOFTMAX_CUDA_CHECK)
   add_executable(cuda_check tests/native/cuda_check.cu)
-  target_link_libraries(cuda_check PRIVATE jax_softmax_cuda jax_softmax_cpu)
+  target_link_libraries(cuda_check PRIVATE jax_softmax_cuda)
 endif()
 
 if(JAX_SOFTMAX_EXTENSION)
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 
   function(find_python_package package result)
     execute_process(
@@ -66,13 +70,13 @@ if(JAX_SOFTMAX_EXTENSION)
     set(XLA_INCLUDE_DIR "${jaxlib_folder}/include")
   endif()
 
-  add_library(jax_softmax_ffi STATIC
-    csrc/ffi/arguments.cc csrc/ffi/handlers.cc csrc/ffi/merge_call.cc csrc/ffi/rows_call.cc)
+  file(GLOB ffi_sources CONFIGURE_DEPENDS csrc/ffi/*.cc)
+  add_library(jax_softmax_ffi STATIC ${ffi_sources})
   target_include_directories(jax_softmax_ffi SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
   target_compile_options(jax_softmax_ffi PRIVATE -Wall -Wextra)
   target_link_libraries(jax_softmax_ffi PUBLIC jax_softmax_cpu jax_softmax_cuda Threads::Threads)
 
-  nanobind_add_module(_native NB_SUPPRESS_WARNINGS
+  nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS
     csrc/module.cc csrc/binding/explain.cc csrc/binding/into.cc)
   target_compile_options(_native PRIVATE -Wall -Wextra)
   target_link_libraries(_native PRIVATE jax_softmax_ffi)

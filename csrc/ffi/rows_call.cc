@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <utility>
 
 #include "core/ops.h"
+#include "ffi/geometry.h"
 
 namespace jax_softmax::ffi {
 namespace {
@@ -51,62 +53,6 @@ class NamedOperands {
 
  private:
   Buffers buffers_;
-};
-
-// The logical shape [batch..., width] of `values`, and where its last axis lies in memory.
-class Geometry {
- public:
-  Geometry(const Buffer& values, int64_t axis) : shape_(values.shape), axis_(axis) {
-    values.expect_rank_at_least(1);
-    if (axis < 0 || axis_ >= shape_.size()) {
-      refuse("axis ", std::to_string(axis), " is out of range for shape ", describe(shape_));
-    }
-  }
-
-  int64_t outer() const { return count_elements(shape_, 0, axis_); }
-  int64_t width() const { return shape_.back(); }
-  int64_t inner() const { return count_elements(shape_, axis_, shape_.size() - 1); }
-  bool empty() const { return std::count(shape_.begin(), shape_.end(), 0) > 0; }
-
-  const Shape& shape() const { return shape_; }
-  Shape per_row(int64_t entries = 1) const {
-    Shape shape = shape_;
-    shape.back() = entries;
-    return shape;
-  }
-
-  Operand locate(const Buffer& buffer, const Shape& full, DType dtype = DType::kFloat32) const {
-    const auto broadcasts = [](int64_t size, int64_t to) { return size == 1 || size == to; };
-    if (!std::equal(buffer.shape.begin(), buffer.shape.end(), full.begin(), full.end(),
-                    broadcasts)) {
-      refuse(buffer.name, " must have size 1 or that of ", describe(full),
-             " on each axis, not shape ", describe(buffer.shape));
-    }
-    Operand operand;
-    operand.data = buffer.data;
-    operand.dtype = dtype;
-    if (empty()) return operand;
-
-    const size_t last = shape_.size() - 1;
-    int64_t dense_stride = 1;
-    for (size_t position = shape_.size(); position-- > 0;) {
-      const size_t axis = position == axis_ ? last : position - (position > axis_);
-      const int64_t stride = buffer.shape[axis] == 1 ? 0 : dense_stride;
-      dense_stride *= buffer.shape[axis];
-      if (axis == last) {
-        operand.column_stride = stride;
-      } else if (!operand.rows.add_axis(shape_[axis], stride)) {
-        refuse(buffer.name, " of shape ", describe(buffer.shape), " switches more than ",
-               std::to_string(RowMap::kMaxJumps), " times between broadcast and full axes of ",
-               describe(shape_));
-      }
-    }
-    return operand;
-  }
-
- private:
-  Shape shape_;
-  size_t axis_;
 };
 
 Array decode_array(const Buffer& buffer, const Geometry& geometry, const Rows& rows) {
@@ -205,6 +151,21 @@ void decode_results(Buffers& results, const Geometry& geometry, RowsCall& call) 
   }
 }
 
+// The row turned out not to be sharded, so one whole pass in `finish` replaces both phases.
+void join_pieces(int64_t pieces, RowsCall& call) {
+  Rows& rows = call.problem.rows;
+  if (rows.phase == Phase::kSummarise) {
+    rows.outer = 0;
+    return;
+  }
+  rows.phase = Phase::kWhole;
+  rows.summary = {};
+  rows.outer /= pieces;
+  rows.width *= pieces;
+  for (Array* array : {&rows.values, &rows.cotangent, &rows.out}) array->outer_stride *= pieces;
+  call.request.scratch_words_per_row *= pieces;
+}
+
 }  // namespace
 
 Rows parse_op(std::string_view op, std::string_view phase) {
@@ -245,9 +206,13 @@ RowsCall decode_rows(const RowsAttributes& attributes, Buffers buffers, Buffers 
   call.request = parse_request(attributes.block_size, attributes.schedule);
   Rows& rows = call.problem.rows = parse_op(attributes.op, attributes.phase);
 
+  if (attributes.pieces != 0 && (rows.op == OpKind::kLoss || rows.phase == Phase::kWhole)) {
+    refuse("pieces must be 0 for the loss op and in the whole phase");
+  }
+
   NamedOperands operands(attributes.operands, std::move(buffers));
   const Buffer values = operands.take("values");
-  const Geometry geometry(values, attributes.axis);
+  const Geometry geometry(values, attributes.axis, attributes.pieces);
   rows.width = geometry.width();
   if (!geometry.empty()) {  // Otherwise there stay no rows.
     rows.outer = geometry.outer();
@@ -258,6 +223,7 @@ RowsCall decode_rows(const RowsAttributes& attributes, Buffers buffers, Buffers 
   call.problem.options = decode_options(operands, geometry, rows.op, attributes.softcap);
   operands.expect_none_left();
   decode_results(results, geometry, call);
+  if (geometry.has_all_pieces()) join_pieces(attributes.pieces, call);
   return call;
 }
 
