@@ -1,0 +1,195 @@
+"""The Triton kernels: two schedules, each of which runs the four ops.
+
+`values`, `cotangent`, `where` and `out` point to [rows, width] arrays with adjacent columns. An
+absent operand is None. Tiles are [ROWS, COLUMNS] in float32, and a row's statistics are [ROWS, 1].
+"""
+
+import triton
+import triton.language as tl
+
+from ._tiles import Op
+
+SOFTMAX = tl.constexpr(Op.SOFTMAX.value)
+LOG_SOFTMAX = tl.constexpr(Op.LOG_SOFTMAX.value)
+SOFTMAX_GRAD = tl.constexpr(Op.SOFTMAX_GRAD.value)
+LOG_SOFTMAX_GRAD = tl.constexpr(Op.LOG_SOFTMAX_GRAD.value)
+
+FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
+
+# Triton would compile another kernel for each size that is 1 or a multiple of 16. With one kernel
+# for all sizes, those that the tests prove to fit are the ones that run.
+_SIZES = ["rows", "width", "out_stride", "values_stride", "cotangent_stride", "where_stride"]
+
+
+@triton.jit
+def _pointers(array, stride, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    stride = tl.cast(stride, tl.int64)
+    corner = array + (row * stride + column)
+    return corner + (tl.arange(0, ROWS)[:, None] * stride + tl.arange(0, COLUMNS)[None, :])
+
+
+@triton.jit
+def _inside(rows_left, columns_left, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    # Ascend turns a mask of this form into the extent of a copy, with no comparison at run time.
+    rows = tl.minimum(rows_left, ROWS).to(tl.int32)
+    columns = tl.minimum(columns_left, COLUMNS).to(tl.int32)
+    return (tl.arange(0, ROWS)[:, None] < rows) & (tl.arange(0, COLUMNS)[None, :] < columns)
+
+
+@triton.jit
+def _load_entries(
+    values,
+    cotangent,
+    where,
+    values_stride,
+    cotangent_stride,
+    where_stride,
+    row,
+    column,
+    inside,
+    OP: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Padding and masked entries get a value and a cotangent that add nothing to any sum."""
+    NOTHING: tl.constexpr = 0.0 if OP == SOFTMAX_GRAD else float("-inf")
+    at = _pointers(values, values_stride, row, column, ROWS, COLUMNS)
+    value = tl.load(at, mask=inside, other=NOTHING).to(tl.float32)
+    if cotangent is None:
+        weight = 0.0
+    else:
+        at = _pointers(cotangent, cotangent_stride, row, column, ROWS, COLUMNS)
+        weight = tl.load(at, mask=inside, other=0.0).to(tl.float32)
+    if where is None:
+        keep = True
+    else:
+        at = _pointers(where, where_stride, row, column, ROWS, COLUMNS)
+        # Ascend compares integers one at a time, and floats as vectors.
+        keep = tl.load(at, mask=inside, other=0).to(tl.float16) > 0
+        value = tl.where(keep, value, NOTHING)
+        if cotangent is not None:
+            weight = tl.where(keep, weight, 0.0)
+    return value, weight, keep
+
+
+@triton.jit
+def _finite_max(value):
+    """Clamped, so that no shift computes inf - inf. The special cases then show in the sum."""
+    # This is tl.max, spelled so that Triton-Ascend's interpreter takes it in one NumPy call.
+    peak = tl.reduce(value, 1, tl.standard._elementwise_max)[:, None]
+    return tl.minimum(tl.maximum(peak, -FLOAT_MAX), FLOAT_MAX)
+
+
+@triton.jit
+def _sums(value, cotangent, peak, OP: tl.constexpr):
+    """The sum of exp(value - peak), and the plain sum that a backward pass needs."""
+    exp_sum = 0.0
+    total = 0.0
+    if OP == SOFTMAX_GRAD:
+        total = tl.sum(value * cotangent, 1)[:, None]
+    else:
+        exp_sum = tl.sum(tl.exp(value - peak), 1)[:, None]
+        if OP == LOG_SOFTMAX_GRAD:
+            total = tl.sum(cotangent, 1)[:, None]
+    return exp_sum, total
+
+
+@triton.jit
+def _finish(value, cotangent, keep, peak, exp_sum, total, OP: tl.constexpr):
+    # A +inf makes the whole row NaN, as it does in jax.nn.
+    normaliser = exp_sum + (exp_sum - exp_sum)
+    if OP == SOFTMAX:
+        result = tl.exp(value - peak) * (1 / normaliser)
+    elif OP == LOG_SOFTMAX:
+        result = (value - peak) - tl.log(normaliser)
+    elif OP == SOFTMAX_GRAD:
+        result = value * (cotangent - total)
+    else:
+        result = cotangent - tl.exp(value - peak) * (total / normaliser)
+    return tl.where(keep, result, float("-inf") if OP == LOG_SOFTMAX else 0.0)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def fused_rows(
+    out,
+    values,
+    cotangent,
+    where,
+    rows: tl.int64,
+    width: tl.int64,
+    out_stride: tl.int64,
+    values_stride: tl.int64,
+    cotangent_stride: tl.int64,
+    where_stride: tl.int64,
+    OP: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Reads and writes each row once. Needs width <= COLUMNS."""
+    for row in tl.range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
+        inside = _inside(rows - row, width, ROWS, COLUMNS)
+        value, weight, keep = _load_entries(
+            values, cotangent, where, values_stride, cotangent_stride, where_stride,
+            row, 0, inside, OP, ROWS, COLUMNS,
+        )  # fmt: skip
+        peak = _finite_max(value)
+        exp_sum, total = _sums(value, weight, peak, OP)
+        result = _finish(value, weight, keep, peak, exp_sum, total, OP)
+        tl.store(_pointers(out, out_stride, row, 0, ROWS, COLUMNS), result, mask=inside)
+
+
+@triton.jit
+def _add_compensated(total, error, term):
+    """Kahan's sum, whose rounding does not grow with the number of chunks."""
+    term -= error
+    joint = total + term
+    error = (joint - total) - term
+    return joint, tl.where(tl.abs(error) <= FLOAT_MAX, error, 0.0)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def chunked_rows(
+    out,
+    values,
+    cotangent,
+    where,
+    rows: tl.int64,
+    width: tl.int64,
+    out_stride: tl.int64,
+    values_stride: tl.int64,
+    cotangent_stride: tl.int64,
+    where_stride: tl.int64,
+    OP: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Summarises a row chunk by chunk with the online merge, then reads it again to finish it."""
+    for row in tl.range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
+        peak = tl.full((ROWS, 1), -FLOAT_MAX, tl.float32)
+        exp_sum = tl.zeros((ROWS, 1), tl.float32)
+        exp_sum_error = tl.zeros((ROWS, 1), tl.float32)
+        total = tl.zeros((ROWS, 1), tl.float32)
+        for column in tl.range(0, width, COLUMNS):
+            inside = _inside(rows - row, width - column, ROWS, COLUMNS)
+            value, weight, keep = _load_entries(
+                values, cotangent, where, values_stride, cotangent_stride, where_stride,
+                row, column, inside, OP, ROWS, COLUMNS,
+            )  # fmt: skip
+            chunk_peak = _finite_max(value)
+            # The peak may lag by 1, so that a sum which is rescaled, and so rounded, also shrinks.
+            next_peak = tl.where(chunk_peak - peak > 1, chunk_peak, peak)
+            rescale = tl.exp(peak - next_peak)
+            peak = next_peak
+            chunk_exp_sum, chunk_total = _sums(value, weight, peak, OP)
+            exp_sum, exp_sum_error = _add_compensated(
+                exp_sum * rescale, exp_sum_error * rescale, chunk_exp_sum
+            )
+            total += chunk_total
+        for column in tl.range(0, width, COLUMNS):
+            inside = _inside(rows - row, width - column, ROWS, COLUMNS)
+            value, weight, keep = _load_entries(
+                values, cotangent, where, values_stride, cotangent_stride, where_stride,
+                row, column, inside, OP, ROWS, COLUMNS,
+            )  # fmt: skip
+            result = _finish(value, weight, keep, peak, exp_sum, total, OP)
+            tl.store(_pointers(out, out_stride, row, column, ROWS, COLUMNS), result, mask=inside)
