@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typing as _typing
 
-from . import _diagnostics
+from jax_softmax.ascend import _diagnostics
 
 if _typing.TYPE_CHECKING:
     import torch
@@ -29,6 +29,6 @@ def softmax(tensor: torch.Tensor) -> torch.Tensor:
         ValueError: The tensor is on another kind of device.
     """
     _diagnostics.require()
-    from . import _autograd
+    from jax_softmax.ascend import _autograd
 
     return _autograd.softmax(tensor)

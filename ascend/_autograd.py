@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from . import _launch
-from ._device import chosen_device
-from ._tiles import Op
+from jax_softmax.ascend import _launch
+from jax_softmax.ascend._device import chosen_device
+from jax_softmax.ascend._tiles import Op
 
 
 def softmax(tensor: torch.Tensor) -> torch.Tensor:

@@ -7,9 +7,9 @@ import jax
 import torch
 from jax.experimental.buffer_callback import Buffer, ExecutionContext, buffer_callback
 
-from . import _launch
-from ._device import chosen_device
-from ._tiles import Op
+from jax_softmax.ascend import _launch
+from jax_softmax.ascend._device import chosen_device
+from jax_softmax.ascend._tiles import Op
 
 _DLPACK_CUDA = 2
 

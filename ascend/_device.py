@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import triton
 
-from ._diagnostics import device_name
+from jax_softmax.ascend._diagnostics import device_name
 
 # Few, so that small inputs already make each program take several tiles.
 _INTERPRETED_PROGRAMS = 3

@@ -7,7 +7,7 @@ absent operand is None. Tiles are [ROWS, COLUMNS] in float32, and a row's statis
 import triton
 import triton.language as tl
 
-from ._tiles import Op
+from jax_softmax.ascend._tiles import Op
 
 SOFTMAX = tl.constexpr(Op.SOFTMAX.value)
 LOG_SOFTMAX = tl.constexpr(Op.LOG_SOFTMAX.value)

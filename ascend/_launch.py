@@ -5,8 +5,8 @@ import threading
 import torch
 import triton
 
-from . import _device, _kernels, _tiles
-from ._tiles import Op, Tile
+from jax_softmax.ascend import _device, _kernels, _tiles
+from jax_softmax.ascend._tiles import Op, Tile
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
