@@ -4,7 +4,6 @@ project(jax_softmax LANGUAGES CXX)
 # tools/toolchain.py finds nvcc and the local GPU, and sets these for pip and build.py.
 option(JAX_SOFTMAX_CUDA "Build the CUDA kernels" OFF)
 option(JAX_SOFTMAX_EXTENSION "Build the Python extension" ON)
-option(JAX_SOFTMAX_CPU_CHECK "Build cpu_check, and put everything under ASan and UBSan" OFF)
 option(JAX_SOFTMAX_CUDA_CHECK "Build cuda_check, the program that compute-sanitizer runs" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -14,14 +13,8 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 include_directories(csrc)
-find_package(Threads REQUIRED)
-
-if(JAX_SOFTMAX_CPU_CHECK)
-  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all")
-  add_executable(cpu_check tests/native/cpu_check.cc)
-  target_link_libraries(cpu_check PRIVATE jax_softmax_cpu Threads::Threads)
-endif()
 
 add_subdirectory(csrc/cpu)
 
@@ -74,7 +67,7 @@ if(JAX_SOFTMAX_EXTENSION)
   add_library(jax_softmax_ffi STATIC ${ffi_sources})
   target_include_directories(jax_softmax_ffi SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
   target_compile_options(jax_softmax_ffi PRIVATE -Wall -Wextra)
-  target_link_libraries(jax_softmax_ffi PUBLIC jax_softmax_cpu jax_softmax_cuda Threads::Threads)
+  target_link_libraries(jax_softmax_ffi PUBLIC jax_softmax_cpu jax_softmax_cuda)
 
   nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS
     csrc/module.cc csrc/binding/explain.cc csrc/binding/into.cc)

@@ -9,10 +9,12 @@ std::string_view name_of(ElementType type) {
       return "bool";
     case ElementType::kInt32:
       return "int32";
-    case ElementType::kOther:
-      return "another type";
-    default:
+    case ElementType::kFloat32:
+    case ElementType::kFloat16:
+    case ElementType::kBFloat16:
       return kStorageTypeNames[static_cast<int>(type)];
+    default:
+      return "another type";
   }
 }
 

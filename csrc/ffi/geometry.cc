@@ -4,17 +4,11 @@
 
 namespace jax_softmax::ffi {
 
-Geometry::Geometry(const Buffer& values, int64_t axis, int64_t pieces)
-    : shape_(values.shape), axis_(axis) {
+Geometry::Geometry(const Buffer& values, int64_t axis) : shape_(values.shape), axis_(axis) {
   values.expect_rank_at_least(1);
   if (axis < 0 || axis_ >= shape_.size()) {
     refuse("axis ", std::to_string(axis), " is out of range for shape ", describe(shape_));
   }
-  if (pieces == 0) return;
-  if (pieces < 0 || axis == 0 || width() <= 1) {
-    refuse("pieces must be 0, or positive with an axis above 0 and a width above 1");
-  }
-  has_all_pieces_ = shape_[axis_ - 1] == pieces;
 }
 
 bool Geometry::empty() const { return std::count(shape_.begin(), shape_.end(), 0) > 0; }
@@ -25,20 +19,13 @@ Shape Geometry::per_row(int64_t entries) const {
   return shape;
 }
 
-void Geometry::expect_broadcastable(const Buffer& buffer, const Shape& full) const {
+Operand Geometry::locate(const Buffer& buffer, const Shape& full, DType dtype) const {
   const Shape& shape = buffer.shape;
   const auto covers = [](int64_t size, int64_t needed) { return size > 0 || needed == 0; };
   if (!std::equal(shape.begin(), shape.end(), full.begin(), full.end(), covers) ||
       (shape.back() != 1 && shape.back() != full.back())) {
     refuse(buffer.name, " of shape ", describe(shape), " does not broadcast to ", describe(full));
   }
-  if (has_all_pieces_ && shape.back() != 1 && shape[axis_ - 1] != full[axis_ - 1]) {
-    refuse(buffer.name, " of shape ", describe(shape), " lacks some pieces of ", describe(full));
-  }
-}
-
-Operand Geometry::locate(const Buffer& buffer, const Shape& full, DType dtype) const {
-  expect_broadcastable(buffer, full);
   Operand operand;
   operand.data = buffer.data;
   operand.dtype = dtype;
@@ -48,14 +35,13 @@ Operand Geometry::locate(const Buffer& buffer, const Shape& full, DType dtype) c
   int64_t dense_stride = 1;
   for (size_t position = shape_.size(); position-- > 0;) {
     const size_t axis = position == axis_ ? last : position - (position > axis_);
-    const int64_t size = buffer.shape[axis];
+    const int64_t size = shape[axis];
     const int64_t stride = size == 1 || size != shape_[axis] ? 0 : dense_stride;
     dense_stride *= size;
-    if (has_all_pieces_ && position + 1 == axis_) continue;
     if (axis == last) {
       operand.column_stride = stride;
     } else if (!operand.rows.add_axis(shape_[axis], stride)) {
-      refuse(buffer.name, " of shape ", describe(buffer.shape), " switches more than ",
+      refuse(buffer.name, " of shape ", describe(shape), " switches more than ",
              std::to_string(RowMap::kMaxJumps), " times between broadcast and full axes of ",
              describe(shape_));
     }

@@ -120,23 +120,21 @@ auto bind_buffers() {
 template <class Platform>
 XLA_FFI_Error* rows_handler(XLA_FFI_CallFrame* frame) {
   using Text = std::string_view;
-  static const auto* const handler =
-      Platform::finish(bind_buffers<Platform>()
-                           .template Attr<Text>("op")
-                           .template Attr<Text>("phase")
-                           .template Attr<Text>("operands")
-                           .template Attr<int64_t>("axis")
-                           .template Attr<float>("softcap")
-                           .template Attr<int64_t>("block_size")
-                           .template Attr<Text>("schedule")
-                           .template Attr<int64_t>("pieces"),
-                       [](typename Platform::Resource resource, RemainingArgs operands,
-                          RemainingRets results, Text op, Text phase, Text names, int64_t axis,
-                          float softcap, int64_t block_size, Text schedule, int64_t pieces) {
-                         const RowsAttributes attributes{op,      phase,      names,    axis,
-                                                         softcap, block_size, schedule, pieces};
-                         return run<Platform>(decode_rows, attributes, resource, operands, results);
-                       });
+  static const auto* const handler = Platform::finish(
+      bind_buffers<Platform>()
+          .template Attr<Text>("op")
+          .template Attr<Text>("phase")
+          .template Attr<Text>("operands")
+          .template Attr<int64_t>("axis")
+          .template Attr<float>("softcap")
+          .template Attr<int64_t>("block_size")
+          .template Attr<Text>("schedule"),
+      [](typename Platform::Resource resource, RemainingArgs operands, RemainingRets results,
+         Text op, Text phase, Text names, int64_t axis, float softcap, int64_t block_size,
+         Text schedule) {
+        const RowsAttributes attributes{op, phase, names, axis, softcap, block_size, schedule};
+        return run<Platform>(decode_rows, attributes, resource, operands, results);
+      });
   return handler->Call(frame);
 }
 

@@ -151,21 +151,6 @@ void decode_results(Buffers& results, const Geometry& geometry, RowsCall& call) 
   }
 }
 
-// The row turned out not to be sharded, so one whole pass in `finish` replaces both phases.
-void join_pieces(int64_t pieces, RowsCall& call) {
-  Rows& rows = call.problem.rows;
-  if (rows.phase == Phase::kSummarise) {
-    rows.outer = 0;
-    return;
-  }
-  rows.phase = Phase::kWhole;
-  rows.summary = {};
-  rows.outer /= pieces;
-  rows.width *= pieces;
-  for (Array* array : {&rows.values, &rows.cotangent, &rows.out}) array->outer_stride *= pieces;
-  call.request.scratch_words_per_row *= pieces;
-}
-
 }  // namespace
 
 Rows parse_op(std::string_view op, std::string_view phase) {
@@ -206,13 +191,9 @@ RowsCall decode_rows(const RowsAttributes& attributes, Buffers buffers, Buffers 
   call.request = parse_request(attributes.block_size, attributes.schedule);
   Rows& rows = call.problem.rows = parse_op(attributes.op, attributes.phase);
 
-  if (attributes.pieces != 0 && (rows.op == OpKind::kLoss || rows.phase == Phase::kWhole)) {
-    refuse("pieces must be 0 for the loss op and in the whole phase");
-  }
-
   NamedOperands operands(attributes.operands, std::move(buffers));
   const Buffer values = operands.take("values");
-  const Geometry geometry(values, attributes.axis, attributes.pieces);
+  const Geometry geometry(values, attributes.axis);
   rows.width = geometry.width();
   if (!geometry.empty()) {  // Otherwise there stay no rows.
     rows.outer = geometry.outer();
@@ -223,7 +204,6 @@ RowsCall decode_rows(const RowsAttributes& attributes, Buffers buffers, Buffers 
   call.problem.options = decode_options(operands, geometry, rows.op, attributes.softcap);
   operands.expect_none_left();
   decode_results(results, geometry, call);
-  if (geometry.has_all_pieces()) join_pieces(attributes.pieces, call);
   return call;
 }
 

@@ -16,7 +16,6 @@ struct RowsAttributes {
   float softcap = 0;
   int64_t block_size = 0;
   std::string_view schedule;
-  int64_t pieces = 0;
 };
 
 struct RowsCall {
