@@ -2,6 +2,10 @@
 
 #include <memory>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include "cpu/instruction_set.h"
 #include "cpu/parallel.h"
 #include "cpu/plan.h"
@@ -42,6 +46,21 @@ bool try_sharing_groups(const Problem& problem, const Plan& plan, const Workers&
   return true;
 }
 
+// A large result usually lies in fresh memory, and faulting that in 4 KB at a time takes several
+// times as long as the kernel. NumPy gives the same advice for its large arrays.
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t count,
+                       [[maybe_unused]] DType dtype) {
+#ifdef __linux__
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(data), bytes = count * size_of(dtype);
+  if (!data || bytes < 2 * kHugePage) return;
+  const uintptr_t begin = round_up(address, kHugePage);
+  // It is only advice, so a refusal changes nothing.
+  madvise(reinterpret_cast<void*>(begin), (address + bytes - begin) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);
+#endif
+}
+
 int64_t entries_per_row(const Partitions& in) { return in.count * (in.depth + 1); }
 
 }  // namespace
@@ -50,6 +69,9 @@ void launch_rows(const Problem& problem, const Workers& workers) {
   if (is_empty(problem.rows)) return;
   const RowKernels& kernels = instruction_set().rows;
   const Plan plan = plan_rows(problem, kernels.lanes);
+  const Rows& rows = problem.rows;
+  if (is_dense(rows.out, rows))
+    prefer_huge_pages(rows.out.data, rows.count() * rows.width, rows.out.dtype);
   const bool few_long_groups = !plan.resident && plan.chunks > 1 && workers.threads > 1 &&
                                plan.groups < kMinGroupsPerThread * workers.threads;
   if (few_long_groups && try_sharing_groups(problem, plan, workers)) return;
@@ -58,11 +80,14 @@ void launch_rows(const Problem& problem, const Workers& workers) {
 }
 
 void launch_merge(const MergeProblem& problem, const Workers& workers) {
+  prefer_huge_pages(problem.out, problem.in.rows * problem.in.depth, problem.out_dtype);
   parallel_for(workers, problem.in.rows, entries_per_row(problem.in),
                [&](Range rows) { instruction_set().merge.merge(problem, rows); });
 }
 
 void launch_merge_grad(const MergeGradProblem& problem, const Workers& workers) {
+  const Partitions& in = problem.in;
+  prefer_huge_pages(problem.partials_grad, in.count * in.rows * in.depth, in.dtype);
   parallel_for(workers, problem.in.rows, entries_per_row(problem.in),
                [&](Range rows) { instruction_set().merge.merge_grad(problem, rows); });
 }

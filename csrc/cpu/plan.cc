@@ -10,15 +10,15 @@ namespace {
 // Shorter runs of a strided array waste cache lines and defeat the hardware's prefetcher.
 constexpr int kMinStripRows = 256;
 
-bool is_dense(const Array& array, const Rows& rows) {
-  return !array.data || rows.inner > 1 ||
-         (array.column_stride == 1 && array.outer_stride == rows.width);
+template <class Predicate>
+bool all_arrays(const Rows& rows, Predicate holds) {
+  return holds(rows.values) && (!rows.cotangent.data || holds(rows.cotangent)) &&
+         (!rows.out.data || holds(rows.out));
 }
 
 Schedule choose_schedule(const Rows& rows, int lanes) {
   if (rows.inner == 1) {
-    const bool dense =
-        is_dense(rows.values, rows) && is_dense(rows.cotangent, rows) && is_dense(rows.out, rows);
+    const bool dense = all_arrays(rows, [&](const Array& array) { return is_dense(array, rows); });
     return dense && rows.width <= 2 * lanes ? Schedule::kNarrow : Schedule::kRows;
   }
   if (rows.width * rows.inner * lanes <= kTileFloats && rows.inner * lanes <= kMaxGroupRows) {
@@ -86,6 +86,10 @@ Plan plan_rows(const Problem& problem, int lanes) {
   plan.layout = lay_out_tile(problem, plan, lanes);
   plan.resident =
       problem.rows.phase == Phase::kWhole && plan.chunks <= kPoolFloats / plan.layout.size;
+  plan.direct = plan.schedule == Schedule::kRows && !problem.options.any() &&
+                all_arrays(problem.rows, [&](const Array& array) {
+                  return array.column_stride == 1 && array.dtype == problem.rows.values.dtype;
+                });
   return plan;
 }
 

@@ -43,6 +43,8 @@ struct Plan {
   TileLayout layout;
   // A group's tiles all stay in the pool, so each entry is read and exponentiated once.
   bool resident = false;
+  // Rows are contiguous, of one dtype and without options, so they need no float32 copy.
+  bool direct = false;
 };
 
 struct Range {
@@ -58,6 +60,10 @@ struct Range {
 // How many subtrees the summary of that many chunks has.
 JS_INLINE constexpr int64_t branch_count(int64_t chunks) {
   return chunks < kFanOut ? chunks : kFanOut;
+}
+
+JS_INLINE bool is_dense(const Array& array, const Rows& rows) {
+  return array.column_stride == rows.inner && array.outer_stride == rows.width * rows.inner;
 }
 
 // For a problem with no empty dimension, and vectors of `lanes` floats.

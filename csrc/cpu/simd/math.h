@@ -40,12 +40,23 @@ struct VectorMath {
   static JS_INLINE Floats min(Floats a, Floats b) { return b < a ? b : a; }
 #endif
 
+#ifdef __AVX512F__
+  // Within 2e-7 + 5e-8 |x|. The two instructions split t at its floor, and need no clamp.
+  static JS_INLINE Floats exp(Floats x) {
+    const Floats t = x * (1 / kLog2);
+    const Floats fraction = _mm512_reduce_ps(t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    return _mm512_scalef_ps(polynomial(fraction, 1, 0.693151312f, 0.24016445f, 0.0557999132f,
+                                       0.00901703028f, 0.00186713009f),
+                            t);
+  }
+#else
   // Within 4e-7 from -87.3 to 88.3. Beyond them it soon reaches 0 and +inf.
   static JS_INLINE Floats exp(Floats x) {
     const auto [power, r] = reduce(min(max(x, splat(-88)), splat(89)));
     return power *
            polynomial(r, 1, 0.999999705f, 0.499991461f, 0.166676401f, 0.0418983901f, 0.0082902293f);
   }
+#endif
 
   // log(2^e m) = e log 2 + 2 atanh((m - 1) / (m + 1)), with m within a factor sqrt(2) of 1.
   static JS_INLINE Floats log(Floats x) {

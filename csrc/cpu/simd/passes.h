@@ -1,10 +1,10 @@
 // An op's two passes over a tile: the summary and the finish.
 #pragma once
 
-#include <cstring>
 #include <type_traits>
 
 #include "core/ops.h"
+#include "cpu/simd/lookahead.h"
 #include "cpu/simd/math.h"
 #include "cpu/simd/tile.h"
 
@@ -14,6 +14,7 @@ namespace jax_softmax::cpu::JS_ISA {
 template <class Vectors>
 JS_INLINE Vectors spread_lane(const Vectors& vectors, int lane) {
   Vectors result = vectors;
+#pragma GCC unroll 8
   for (size_t i = 0; i < sizeof vectors / sizeof(Floats); ++i) {
     store(reinterpret_cast<float*>(&result) + i * kLanes,
           splat(reinterpret_cast<const float*>(&vectors)[i * kLanes + lane]));
@@ -22,64 +23,60 @@ JS_INLINE Vectors spread_lane(const Vectors& vectors, int lane) {
 }
 
 // Arrays of summaries and cotangents go by place: a lane for each of the group's rows.
-template <class Op, bool kRowPerLane, bool kHasOptions>
+template <class Op, class View>
 class Passes {
  public:
   using M = VectorMath;
   using Summaries = Summary<M, Op::kFields>;
 
-  explicit JS_INLINE Passes(const Tile& tile)
+  JS_INLINE Passes(const Tile& tile, bool will_write)
       : tile_(tile),
-        values_(tile.data),
-        cotangents_(tile.data + tile.group.plan.layout.cotangent),
-        slopes_(tile.data + tile.group.plan.layout.slope),
-        keeps_(tile.data + tile.group.plan.layout.keep),
-        references_(tile.data + tile.group.plan.layout.reference) {
+        strands_(tile.strand_count<kRowPerLane>()),
+        references_(tile.data + tile.group.plan.layout.reference),
+        ahead_{{tile, tile.group.problem.rows.values},
+               {tile, Op::kHasCotangent ? tile.group.problem.rows.cotangent : Array{}},
+               {tile, will_write ? tile.group.problem.rows.out : Array{}}} {
     if constexpr (kHasLabels) find_labels();
   }
 
   JS_INLINE void summarise(Summaries* result) const {
-    const int strands = tile_.strand_count<kRowPerLane>();
     if constexpr (kRowPerLane) {
-      for (int s = 0; s < strands; ++s) store(references_ + s * kLanes, peak(s));
-      for (int s = 0; s < strands; ++s) result[s] = sum(s, load(references_ + s * kLanes));
+      for (int s = 0; s < strands_; ++s) store(references_ + s * kLanes, peak(s));
+      for (int s = 0; s < strands_; ++s) result[s] = sum(s, load(references_ + s * kLanes));
     } else {
       Floats fields[field_count(Op::kFields)][kLanes];
-      if constexpr (kIsExponential) {
-        for (int s = 0; s < strands; ++s) fields[0][s] = peak(s);
-        store(references_, fold_each(fields[0], strands, M::max));
-      }
-      for (int s = 0; s < strands; ++s) {
+      for (int s = 0; s < strands_; ++s) fields[0][s] = peak(s);
+      store(references_, kIsExponential ? fold_each(fields[0], strands_, M::max) : splat(0));
+      for (int s = 0; s < strands_; ++s) {
         sum(s, splat(references_[s])).for_each_field([&](int f, Floats v) { fields[f][s] = v; });
       }
       *result = Summaries::up_to(load(references_));
       result->for_each_field([&](int f, Floats& field) {
         if (kIsExponential && f == 0) return;
-        field = fold_each(fields[f], strands, [](Floats a, Floats b) { return a + b; });
+        field = fold_each(fields[f], strands_, [](Floats a, Floats b) { return a + b; });
       });
     }
   }
 
-  // Replaces the values with the results. `summarised` says that the tile is as summarise left it.
-  JS_INLINE void finish(const Summaries* rows, const LossCotangents<M>* cotangents,
-                        bool summarised) const {
-    const bool has_weights = kStoresWeights && summarised;
-    const int strands = tile_.strand_count<kRowPerLane>();
-    for (int v = 0; v < (kRowPerLane ? strands : 1); ++v) {
-      const Floats reference = has_weights ? load(references_ + v * kLanes) : rows[v].max;
+  // kSummarised says that the tile is as `summarise` left it.
+  template <bool kSummarised>
+  JS_INLINE void finish(const Summaries* rows, const LossCotangents<M>* cotangents) const {
+    for (int v = 0; v < (kRowPerLane ? strands_ : 1); ++v) {
+      const Floats reference = kSummarised ? load(references_ + v * kLanes) : rows[v].max;
       const Finisher finisher = {{rows[v], reference, cotangents[v]}, reference};
       if constexpr (kRowPerLane) {
-        finish_strand(v, finisher, has_weights);
+        finish_strand<kSummarised>(v, finisher);
       } else {
-        for (int s = 0; s < strands; ++s) finish_strand(s, spread_lane(finisher, s), has_weights);
+        for (int s = 0; s < strands_; ++s) finish_strand<kSummarised>(s, spread_lane(finisher, s));
       }
     }
   }
 
  private:
+  static constexpr bool kRowPerLane = View::kRowPerLane;
   static constexpr bool kIsExponential = Op::kFields & kExponential;
   static constexpr bool kHasLabels = Op::kFields & kPicked;
-  // These finish from the weight alone, so it can take the value's place.
+  // These finish from the weight alone, so in the tile it can take the value's place.
   static constexpr bool kStoresWeights =
       std::is_same_v<Op, Softmax> || std::is_same_v<Op, LogSoftmaxGrad>;
   // Longer runs of additions would let rounding errors pile up.
@@ -88,6 +85,27 @@ class Passes {
   struct Finisher {
     typename Op::template Finish<M> finish;
     Floats reference;
+  };
+
+  struct Lookaheads {
+    Lookahead values, cotangent, out;
+
+    JS_INLINE Lookaheads for_strand(int s) const {
+      return {values.for_strand(s), cotangent.for_strand(s), out.for_strand(s)};
+    }
+    JS_INLINE void fetch_next() {
+      values.fetch_next();
+      if constexpr (Op::kHasCotangent) cotangent.fetch_next();
+      out.fetch_next();
+    }
+  };
+
+  // One of a strand's vectors.
+  struct Step {
+    int64_t position;  // In the view.
+    float* weight;     // In the tile.
+    Entry<M> entry;
+    Ints is_new;  // False for padding, and where a tail overlaps.
   };
 
   JS_INLINE void find_labels() {
@@ -99,78 +117,94 @@ class Passes {
     });
   }
 
-  // Calls visit(offset, entry) for the strand's vectors from `begin` to `end`.
+  // Calls visit(step) for the strand's vectors from `begin` to `end`.
   template <class Visit>
-  JS_INLINE void for_each_entry(int s, int begin, int end, Visit visit) const {
-    const Strand strand = tile_.strand<kRowPerLane>(s);
+  JS_INLINE void for_each_step(const View& view, int s, int begin, int end, Visit visit) const {
     const Ints labels = kHasLabels ? lanes_of<kRowPerLane>(labels_, s) : Ints{};
     const int width = tile_.columns;
-    Ints columns = strand.first_columns + begin * strand.column_step;
-    for (int64_t n = begin, i = strand.offset + n * strand.step; n < end; ++n, i += strand.step) {
-      // Without options, only the loss's total would notice the padding.
-      const Ints keep = kHasOptions  ? load<Ints>(keeps_ + i) != 0
-                        : kHasLabels ? columns < width
-                                     : ~Ints{};
-      visit(i, Entry<M>{load(values_ + i), load(cotangents_ + i),
-                        kHasOptions ? load(slopes_ + i) : splat(1), keep, columns == labels});
-      columns += strand.column_step;
+    float* const weights = tile_.data + view.offset;
+    const auto step = [&](int64_t slot, int64_t at, Ints columns, Ints is_new) JS_INLINE_LAMBDA {
+      Entry<M> entry = {view.value(at), splat(0), splat(1), ~Ints{}, columns == labels};
+      if constexpr (Op::kHasCotangent) entry.cotangent = view.cotangent(at);
+      if constexpr (View::kHasOptions) {
+        entry.slope = view.slope(at);
+        entry.keep = view.keep(at);
+      }
+      visit(Step{at, weights + slot, entry, is_new});
+    };
+
+    const int whole = View::kHasTail ? lesser(end, width / kLanes) : end;
+    Ints columns = view.first_columns + begin * view.column_step;
+    int64_t at = begin * view.step;
+    for (; at < whole * view.step; at += view.step, columns += view.column_step) {
+      // A tile's padding adds nothing to any sum but the loss's total.
+      const bool shows_padding = kHasLabels && !View::kHasTail && !View::kHasOptions;
+      step(at, at, columns, shows_padding ? columns < width : ~Ints{});
+    }
+    if (View::kHasTail && whole < end) {
+      columns = lane_numbers() + (width - kLanes);
+      step(at, width - kLanes, columns, columns >= whole * kLanes);
     }
   }
 
   JS_INLINE Floats peak(int s) const {
-    const Strand strand = tile_.strand<kRowPerLane>(s);
-    const float* values = values_ + strand.offset;
     Floats even = Summaries::empty().max, odd = even;
     if constexpr (!kIsExponential) return even;
-    for (int n = 1; n < strand.count; n += 2, values += 2 * strand.step) {
-      even = M::max(even, load(values));
-      odd = M::max(odd, load(values + strand.step));
+    const View view(tile_, s);
+    if (view.count == 0) return even;
+    const int64_t last = View::kHasTail ? tile_.columns - kLanes : (view.count - 1) * view.step;
+    int64_t at = 0;
+    for (; at + view.step < last; at += 2 * view.step) {
+      even = M::max(even, view.value(at));
+      odd = M::max(odd, view.value(at + view.step));
     }
-    if (strand.count % 2) even = M::max(even, load(values));
+    even = M::max(even, view.value(lesser(at, last)));
+    odd = M::max(odd, view.value(last));
     return Summaries::up_to(M::max(even, odd)).max;
   }
 
   JS_INLINE Summaries sum(int s, Floats max) const {
-    const int count = tile_.strand<kRowPerLane>(s).count;
+    const View view(tile_, s);
+    Lookaheads ahead = ahead_.for_strand(s);
     const Summaries empty = {max, splat(0), splat(0), splat(0)};
     Summaries total = empty;
-    for (int begin = 0; begin < count; begin += kAdditionsPerRun) {
+    for (int begin = 0; begin < view.count; begin += kAdditionsPerRun) {
       Summaries run = empty;
-      const auto add = [&](int64_t i, const Entry<M>& entry) JS_INLINE_LAMBDA {
-        const Floats weight = run.weight_of(entry.value);
-        Op::add(run, entry, weight);
-        if constexpr (kStoresWeights) store(values_ + i, weight);
+      const auto add = [&](Step step) JS_INLINE_LAMBDA {
+        ahead.fetch_next();
+        const Floats weight = run.weight_of(step.entry.value);
+        if constexpr (kStoresWeights) store(step.weight, weight);
+        step.entry.keep &= step.is_new;
+        step.entry.is_label &= step.is_new;
+        Op::add(run, step.entry, M::select(step.is_new, weight, splat(0)));
       };
-      for_each_entry(s, begin, lesser(begin + kAdditionsPerRun, count), add);
+      for_each_step(view, s, begin, lesser(begin + kAdditionsPerRun, view.count), add);
       total.add_sums(run);
     }
     return total;
   }
 
-  JS_INLINE void finish_strand(int s, const Finisher finisher, bool has_weights) const {
-    const Strand strand = tile_.strand<kRowPerLane>(s);
-    if (has_weights) {
-      for_each_entry(s, 0, strand.count, [&](int64_t i, const Entry<M>& entry) JS_INLINE_LAMBDA {
-        store(values_ + i, finisher.finish(entry, entry.value));
-      });
-    } else {
-      for_each_entry(s, 0, strand.count, [&](int64_t i, const Entry<M>& entry) JS_INLINE_LAMBDA {
-        store(values_ + i, finisher.finish(entry, M::exp(entry.value - finisher.reference)));
-      });
-    }
-    if constexpr (kHasOptions && !kRowPerLane) {
+  template <bool kSummarised>
+  JS_INLINE void finish_strand(int s, const Finisher finisher) const {
+    const View view(tile_, s);
+    Lookaheads ahead = ahead_.for_strand(s);
+    for_each_step(view, s, 0, view.count, [&](const Step& step) JS_INLINE_LAMBDA {
+      if constexpr (!kSummarised) ahead.fetch_next();
+      const Floats weight = kSummarised && kStoresWeights
+                                ? load(step.weight)
+                                : M::exp(step.entry.value - finisher.reference);
+      view.put(step.position, finisher.finish(step.entry, weight));
+    });
+    if constexpr (View::kHasOptions && !kRowPerLane) {
       const Floats cut_off = finisher.finish(Entry<M>{}, splat(0));
-      const int pitch = tile_.pitch;
-      for (int i = strand.count * kLanes; i < pitch; i += kLanes) {
-        store(values_ + strand.offset + i, cut_off);
-      }
+      for (int at = view.count * kLanes; at < tile_.pitch; at += kLanes) view.put(at, cut_off);
     }
   }
 
   const Tile& tile_;
-  float* const values_;
-  const float *const cotangents_, *const slopes_, *const keeps_;
+  const int strands_;
   float* const references_;
+  const Lookaheads ahead_;
   int32_t labels_[kHasLabels ? kMaxGroupRows : 1];  // By place: the column in the tile, or -1.
 };
 

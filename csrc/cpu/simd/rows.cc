@@ -5,6 +5,7 @@
 #include "cpu/instruction_set.h"
 #include "cpu/simd/passes.h"
 #include "cpu/simd/tile.h"
+#include "cpu/simd/views.h"
 
 namespace jax_softmax::cpu::JS_ISA {
 namespace {
@@ -63,13 +64,10 @@ class GroupRun {
   }
 
   template <class Visit>
-  static void visit_passes(const Tile& tile, Visit visit) {
-    if (has_row_per_lane(tile.group.plan.schedule)) {
-      if (tile.has_options()) return visit(Passes<Op, true, true>(tile));
-      return visit(Passes<Op, true, false>(tile));
-    }
-    if (tile.has_options()) return visit(Passes<Op, false, true>(tile));
-    return visit(Passes<Op, false, false>(tile));
+  static void visit_passes(const Tile& tile, bool will_write, Visit visit) {
+    visit_view(tile, [&](auto view) {
+      visit(Passes<Op, typename decltype(view)::Type>(tile, will_write));
+    });
   }
 
   template <class SummariseBranch>
@@ -93,7 +91,7 @@ class GroupRun {
   __attribute__((noinline)) void summarise_chunk(int64_t chunk, Summaries* result) {
     const Tile tile = tile_of(chunk);
     tile.read();
-    visit_passes(tile, [&](const auto& passes) { passes.summarise(result); });
+    visit_passes(tile, plan_.resident, [&](const auto& passes) { passes.summarise(result); });
   }
 
   void conclude(Range chunks) {
@@ -102,8 +100,9 @@ class GroupRun {
     for (int64_t chunk = chunks.begin; chunk < chunks.end; ++chunk) {
       const Tile tile = tile_of(chunk);
       if (!plan_.resident) tile.read();
-      visit_passes(tile, [&](const auto& passes) {
-        passes.finish(summaries_, loss_cotangents_, plan_.resident);
+      visit_passes(tile, true, [&](const auto& passes) {
+        if (plan_.resident) return passes.template finish<true>(summaries_, loss_cotangents_);
+        passes.template finish<false>(summaries_, loss_cotangents_);
       });
       tile.write();
     }

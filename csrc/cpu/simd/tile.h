@@ -58,6 +58,8 @@ struct Tile {
   // From the values' array.
   void write() const;
 
+  // Such a tile is worked on where it lies in memory, so `read` and `write` do nothing.
+  JS_INLINE bool is_direct() const { return group.plan.direct && columns >= kLanes; }
   JS_INLINE bool has_options() const { return group.plan.layout.keep != 0; }
   JS_INLINE int kept_columns(int place) const { return has_options() ? kept[place] : columns; }
 

@@ -223,6 +223,7 @@ Tile::Tile(const Group& group, int64_t chunk, float* data)
 }
 
 void Tile::read() const {
+  if (is_direct()) return;
   const Rows& rows = group.problem.rows;
   const TileLayout& layout = group.plan.layout;
   read_array(*this, rows.values, data, rows.op == OpKind::kSoftmaxGrad ? 0 : -INFINITY);
@@ -232,6 +233,7 @@ void Tile::read() const {
 }
 
 void Tile::write() const {
+  if (is_direct()) return;
   const Array& out = group.problem.rows.out;
   visit_format(out.dtype, [&](auto format) {
     write_window<decltype(format)>(*this, out.data, window_of(*this, out));

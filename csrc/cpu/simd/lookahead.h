@@ -1,0 +1,56 @@
+// Fetches the next tile's memory during this tile's arithmetic, a little with each vector.
+// The passes alone would leave memory and the vector units idle in turns.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/simd/tile.h"
+
+namespace jax_softmax::cpu::JS_ISA {
+
+// Addresses are integers, since they run past the array's end.
+class Lookahead {
+ public:
+  // An absent array gives one that keeps fetching the tile itself.
+  JS_INLINE Lookahead(const Tile& tile, const Array& array) {
+    address_ = reinterpret_cast<uintptr_t>(array.data ? array.data : tile.data);
+    if (!array.data) return;
+    const Group& group = tile.group;
+    const Rows& rows = group.problem.rows;
+    const uintptr_t size = size_of(array.dtype);
+    const uintptr_t slab = array.outer_stride * size, column = array.column_stride * size;
+    const int64_t next_column = tile.first_column + tile.columns;
+    const int64_t next_inner = group.first_inner + group.inner;
+    address_ += group.first_slab * slab;
+    address_ += next_column < rows.width  ? next_column * column + group.first_inner * size
+                : next_inner < rows.inner ? next_inner * size
+                                          : group.slabs * slab;
+    if (group.plan.schedule == Schedule::kRows) {
+      vector_step_ = kLanes * column;
+      strand_step_ = slab;
+    } else if (group.plan.schedule == Schedule::kColumns) {
+      vector_step_ = column;
+      strand_step_ = kLanes * size;
+    } else {
+      // The tile is one run of memory, which the strands share out in order.
+      vector_step_ = kLanes * size;
+      strand_step_ = tile.columns * (group.plan.schedule == Schedule::kNarrow ? kLanes : 1) * size;
+    }
+  }
+
+  JS_INLINE Lookahead for_strand(int index) const {
+    Lookahead result = *this;
+    result.address_ += index * strand_step_;
+    return result;
+  }
+
+  JS_INLINE void fetch_next() {
+    __builtin_prefetch(reinterpret_cast<const void*>(address_), /*rw=*/0, /*locality=*/2);
+    address_ += vector_step_;
+  }
+
+ private:
+  uintptr_t address_, vector_step_ = 0, strand_step_ = 0;
+};
+
+}  // namespace jax_softmax::cpu::JS_ISA
