@@ -61,6 +61,7 @@ struct Softmax {
     using Float = typename M::Float;
     Float share;
 
+    Finish() = default;
     JS_INLINE Finish(const Summary<M, kFields>& row, Float reference, const LossCotangents<M>&)
         : share(row.share(reference)) {}
     JS_INLINE Float operator()(const Entry<M>& entry, Float weight) const {
@@ -75,6 +76,7 @@ struct LogSoftmax : Softmax {
     using Float = typename M::Float;
     Float max, log_sum;  // Apart, since their sum loses log_sum when the logits are large.
 
+    Finish() = default;
     JS_INLINE Finish(const Summary<M, kFields>& row, Float, const LossCotangents<M>&)
         : max(row.max), log_sum(M::log(row.normaliser())) {}
     JS_INLINE Float operator()(const Entry<M>& entry, Float) const {
@@ -99,6 +101,7 @@ struct SoftmaxGrad {
     using Float = typename M::Float;
     Float mean;
 
+    Finish() = default;
     JS_INLINE Finish(const Summary<M, kFields>& row, Float, const LossCotangents<M>&)
         : mean(row.total) {}
     JS_INLINE Float operator()(const Entry<M>& entry, Float) const {
@@ -124,6 +127,7 @@ struct LogSoftmaxGrad {
     using Float = typename M::Float;
     Float factor;
 
+    Finish() = default;
     JS_INLINE Finish(const Summary<M, kFields>& row, Float reference, const LossCotangents<M>&)
         : factor(row.share(reference) * row.total) {}
     JS_INLINE Float operator()(const Entry<M>& entry, Float weight) const {
@@ -151,6 +155,7 @@ struct Loss {
     using Float = typename M::Float;
     Float factor, at_label, elsewhere;
 
+    Finish() = default;
     JS_INLINE Finish(const Summary<M, kFields>& row, Float reference, const LossCotangents<M>& d)
         : factor(row.share(reference) * d.log_sum),
           at_label(d.total + d.picked),

@@ -56,6 +56,8 @@ struct Plan {
   int slots = 0;       // Packs that a thread holds at a time.
   int parts = 1;       // Blocks that share a row.
   int slabs = 0;       // kSpan: how many [width, inner] slabs a block takes.
+  int granule = 1;  // A row's packs start at a multiple of this many entries.
+  int ahead = 0;
   int shared_bytes = 0;
   const char* reason = "";        // One sentence for `explain`.
   const char* refusal = nullptr;  // Set when the forced schedule cannot run this problem.
@@ -63,5 +65,16 @@ struct Plan {
 
 // For a problem with no empty dimension. Of the pointers it reads only alignment and nullness.
 Plan plan_rows(const Problem& problem, const Request& request, const DeviceFacts& device);
+
+// For the merge. A cell is one pack of the output.
+struct MergePlan {
+  int pack = 1;
+  int cells = 0;   // A block's.
+  int groups = 1;  // Threads that share a cell's partitions.
+  int slots = 0;   // Partitions that a thread loads at a time.
+};
+
+MergePlan plan_merge(const MergeProblem& problem, const DeviceFacts& device);
+MergePlan plan_merge(const MergeGradProblem& problem, const DeviceFacts& device);
 
 }  // namespace jax_softmax::cuda

@@ -1,0 +1,99 @@
+// How the blocks that share rows see each other's summaries.
+//
+// A launch is a list of items, each one part of a tile of rows. Blocks take them in turn, and the
+// grid is a multiple of `parts`, so all parts of a tile are in progress together.
+#pragma once
+
+#include <cooperative_groups.h>
+
+#include "cuda/device/reduce.cuh"
+#include "cuda/geometry.h"
+
+namespace jax_softmax::cuda {
+
+struct Sharing {
+  Meeting meeting;
+  int parts;
+  Divisor by_parts;
+  uint32_t* scratch;  // kScratch: [rows, fields, parts]
+};
+
+// In a cluster, blocks read each other's shared memory. Otherwise they poll scratch, which is safe
+// because a cooperative launch keeps every block resident.
+template <class Op>
+class Exchange {
+ public:
+  using S = SummaryOf<Op>;
+
+  // `posted` is shared memory with room for the tile's rows.
+  __device__ Exchange(const Sharing& sharing, SummaryTable<S> posted)
+      : sharing_(sharing), posted_(posted) {}
+
+  // Each block clears every slot that it will post, and then calls `open` once.
+  __device__ __forceinline__ void clear(int64_t row, int part) const {
+    for (int field = 0; field < kFieldCount; ++field) *slot(row, field, part) = kNotPosted;
+  }
+  __device__ __forceinline__ void open() const { cooperative_groups::this_grid().sync(); }
+
+  // `index` is the row's place in the tile.
+  __device__ __forceinline__ void post(int64_t row, int index, int part, S summary) const {
+    if (sharing_.meeting == Meeting::kCluster) return posted_.put(index, summary);
+    summary.for_each_field([&](int field, float value) {
+      *slot(row, field, part) = min(__float_as_uint(value), kNotPosted - 1);
+    });
+  }
+
+  // All threads call this between `post` and `fetch`,
+  __device__ __forceinline__ void begin_fetching() const {
+#if __CUDA_ARCH__ >= 900
+    if (sharing_.meeting == Meeting::kCluster) cooperative_groups::this_cluster().sync();
+#endif
+  }
+
+  __device__ __forceinline__ S fetch(int64_t row, int index, int part) const {
+#if __CUDA_ARCH__ >= 900
+    if (sharing_.meeting == Meeting::kCluster) {
+      float* words = cooperative_groups::this_cluster().map_shared_rank(posted_.words, part);
+      return SummaryTable<S>{words, posted_.size}.get(index);
+    }
+#endif
+    S summary = S::empty();
+    for (bool waiting = true; waiting;) {
+      waiting = false;
+      summary.for_each_field([&](int field, float& value) {
+        const uint32_t bits = *slot(row, field, part);
+        waiting |= bits == kNotPosted;
+        value = __uint_as_float(bits);
+      });
+    }
+    return summary;
+  }
+
+  // this once they have used what they fetched,
+  __device__ __forceinline__ void end_fetching() const {
+#if __CUDA_ARCH__ >= 900
+    if (sharing_.meeting == Meeting::kCluster) __cluster_barrier_arrive_relaxed();
+#endif
+  }
+
+  // and this at the item's end: a block's shared memory must outlive its readers.
+  __device__ __forceinline__ void end_item() const {
+#if __CUDA_ARCH__ >= 900
+    if (sharing_.meeting == Meeting::kCluster) __cluster_barrier_wait();
+#endif
+  }
+
+ private:
+  static constexpr int kFieldCount = field_count(Op::kFields);
+  // A NaN that `post` turns into another. Each word announces itself, so no fence is needed.
+  static constexpr uint32_t kNotPosted = ~0u;
+
+  __device__ __forceinline__ volatile uint32_t* slot(int64_t row, int field, int part) const {
+    return sharing_.scratch + (row * kFieldCount + field) * sharing_.parts + part;
+  }
+
+  const Sharing& sharing_;
+  SummaryTable<S> posted_;
+};
+
+}  // namespace jax_softmax::cuda

@@ -1,0 +1,103 @@
+// A place in the op's full-sized arrays: the values, the cotangent and the output.
+#pragma once
+
+#include "cuda/device/memory.cuh"
+#include "cuda/device/pack.cuh"
+
+namespace jax_softmax::cuda {
+
+struct InputBits {
+  uint4 values, cotangent;
+};
+
+// Offsets count elements from the place.
+template <class Op, class Format>
+struct Streams {
+  const Rows& rows;
+  const char* values;
+  const char* cotangent;
+  char* out;
+
+  // Entry (outer, column, 0) of each array.
+  static __device__ __forceinline__ Streams at(const Rows& rows, int64_t outer,
+                                               int64_t column = 0) {
+    const auto address = [&](const Array& array) {
+      return static_cast<char*>(array.data) +
+             (outer * array.outer_stride + column * array.column_stride) * size(array);
+    };
+    return {rows, address(rows.values), address(rows.cotangent), address(rows.out)};
+  }
+
+  static __device__ __forceinline__ DType dtype(const Array& array) {
+    return Format::dtype(array.dtype);
+  }
+  static __device__ __forceinline__ int size(const Array& array) { return size_of(dtype(array)); }
+
+  template <class Offset>
+  __device__ __forceinline__ Streams operator+(Offset offset) const {
+    return {rows, values + offset * size(rows.values), cotangent + offset * size(rows.cotangent),
+            out + offset * size(rows.out)};
+  }
+
+  template <int N>
+  __device__ __forceinline__ InputBits load() const {
+    return {load_bits<N>(values, dtype(rows.values)),
+            Op::kHasCotangent ? load_bits<N>(cotangent, dtype(rows.cotangent)) : uint4{}};
+  }
+
+  template <int N>
+  __device__ __forceinline__ Pack<Op, N> unpack(const InputBits& bits) const {
+    Pack<Op, N> pack{};
+    decode<N>(bits.values, dtype(rows.values), pack.value);
+    if (Op::kHasCotangent) decode<N>(bits.cotangent, dtype(rows.cotangent), pack.cotangent);
+    return pack;
+  }
+
+  template <int N>
+  __device__ __forceinline__ void write(const float* results) const {
+    store<N>(out, dtype(rows.out), results);
+  }
+
+  template <int N>
+  __device__ __forceinline__ void write(const Pack<Op, N>& pack, const FinishOf<Op>& finish) const {
+    float results[N];
+    pack.finish_into(finish, results);
+    write<N>(results);
+  }
+};
+
+// Slots of shared memory for packs of the inputs. A slot has one owner, so no barrier is needed.
+template <class Op, class Format>
+class Stage {
+ public:
+  static constexpr int N = Format::kPack;
+
+  __device__ Stage(void* memory, int slots)
+      : values_(static_cast<Slot*>(memory)), cotangent_(values_ + slots) {}
+
+  __device__ void* end() const { return cotangent_ + (Op::kHasCotangent ? cotangent_ - values_ : 0); }
+
+  __device__ __forceinline__ void start_fill(int slot, const Streams<Op, Format>& from) const {
+    if constexpr (N == 1) {
+      const InputBits bits = from.template load<1>();
+      values_[slot] = bits.values.x;
+      if (Op::kHasCotangent) cotangent_[slot] = bits.cotangent.x;
+    } else {
+      start_copy<N>(values_ + slot, from.values, from.dtype(from.rows.values));
+      if (Op::kHasCotangent) {
+        start_copy<N>(cotangent_ + slot, from.cotangent, from.dtype(from.rows.cotangent));
+      }
+    }
+  }
+
+  __device__ __forceinline__ InputBits read(int slot) const {
+    return {uint4{values_[slot]}, Op::kHasCotangent ? uint4{cotangent_[slot]} : uint4{}};
+  }
+
+ private:
+  using Slot = std::conditional_t<N == 1, uint32_t, uint4>;
+  Slot* values_;
+  Slot* cotangent_;
+};
+
+}  // namespace jax_softmax::cuda

@@ -1,0 +1,33 @@
+// Starts a kernel: plainly, in clusters, or with every block resident.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "cuda/geometry.h"
+
+namespace jax_softmax::cuda {
+
+inline constexpr int64_t kMaxBlocks = (int64_t{1} << 31) - 1;
+
+struct Grid {
+  int64_t blocks;  // Wanted. A kernel that may get fewer loops over its work.
+  dim3 threads;
+  int shared_bytes = 0;
+  Meeting meeting = Meeting::kNone;
+  int parts = 1;
+};
+
+// Empty for cudaSuccess.
+std::string message_of(cudaError_t error);
+
+cudaError_t enqueue_untyped(const void* kernel, const Grid& grid, void** arguments,
+                            cudaStream_t stream);
+
+template <class... Arguments>
+cudaError_t enqueue(void (*kernel)(Arguments...), const Grid& grid, cudaStream_t stream,
+                    const Arguments&... arguments) {
+  void* addresses[] = {const_cast<Arguments*>(&arguments)...};
+  return enqueue_untyped(reinterpret_cast<const void*>(kernel), grid, addresses, stream);
+}
+
+}  // namespace jax_softmax::cuda

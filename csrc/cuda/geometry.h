@@ -1,0 +1,106 @@
+// The sizes that follow from a plan. The planner weighs them and the launchers use them.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/ops.h"
+#include "cuda/plan.h"
+
+namespace jax_softmax::cuda {
+
+inline constexpr int kPackBytes = 16;
+// At least what any kernel declares beside its dynamic shared memory.
+inline constexpr int kStaticSharedBytes = 1024;
+
+// The kernels' limits.
+inline constexpr int kMaxHeldThreads = 512;
+inline constexpr int kMaxSpanThreads = 512;
+inline constexpr int kMaxStagedThreads = 1024;
+inline constexpr int kMaxColumnsThreads = 512;
+inline constexpr int kMaxMergeThreads = 512;
+inline constexpr int kSpanSlots = 16;
+inline constexpr int kFusedSpanSlots = 4;
+
+// Where the parts of a row merge their summaries.
+enum class Meeting : int32_t { kNone, kCluster, kScratch };
+
+inline Meeting meeting_of(const Rows& rows, const Plan& plan) {
+  if (rows.phase == Phase::kFinish) return Meeting::kNone;
+  switch (plan.schedule) {
+    case Schedule::kCluster:
+    case Schedule::kColumnsCluster:
+      return Meeting::kCluster;
+    case Schedule::kSplit:
+    case Schedule::kColumnsSplit:
+      return Meeting::kScratch;
+    default:
+      return Meeting::kNone;
+  }
+}
+
+inline int input_count(const Rows& rows) {
+  return visit_op(rows.op, [](auto op) { return op.kHasCotangent ? 2 : 1; });
+}
+
+inline int summary_words(const Rows& rows) {
+  return visit_op(rows.op, [](auto op) { return field_count(op.kFields); });
+}
+
+// kSpan. The offsets are bytes of shared memory.
+struct SpanGeometry {
+  int slabs, slab_size, cotangent_offset, out_offset, shared_bytes;
+
+  SpanGeometry(const Rows& rows, const Plan& plan)
+      : slabs(plan.slabs), slab_size(rows.width * rows.inner) {
+    const auto bytes = [&](const Array& array) {
+      return array.data ? round_up(slabs * slab_size * size_of(array.dtype), kPackBytes) : 0;
+    };
+    cotangent_offset = bytes(rows.values);
+    const int inputs_end = cotangent_offset + bytes(rows.cotangent);
+    const bool in_place = bytes(rows.out) == 0 || size_of(rows.out.dtype) == size_of(rows.values.dtype);
+    out_offset = in_place ? 0 : inputs_end;
+    shared_bytes = inputs_end + (in_place ? 0 : bytes(rows.out));
+  }
+};
+
+// kStaged, kCluster and kSplit, in packs.
+struct StagedGeometry {
+  int64_t part_packs;
+  int round_packs, shared_bytes;
+
+  StagedGeometry(const Rows& rows, const Plan& plan) {
+    // Parts start on 128-byte lines.
+    const int64_t packs = std::max<int64_t>(rows.width / plan.pack, 1);
+    part_packs = round_up<int64_t>(ceil_div<int64_t>(packs, plan.parts), 8);
+    round_packs = std::min<int64_t>(part_packs, plan.slots * plan.threads);
+    shared_bytes = round_packs * kPackBytes * input_count(rows);
+  }
+};
+
+// The columns schedules see a slab as lines of `pitch` entries, and a tile as `lanes` packs of each
+// line. A line is one step along the reduced axis, unless it is folded: when `inner` is narrower
+// than a tile, a line takes several steps, and each row shows in it several times.
+struct ColumnsGeometry {
+  int64_t pitch, whole_lines, last_line_size, part_lines, tiles_across;
+  int tile_rows, copies, round_lines, slots, table_size, shared_bytes;
+
+  ColumnsGeometry(const Rows& rows, const Plan& plan) {
+    const int tile_width = plan.lanes * plan.pack;
+    const int64_t slab_size = rows.width * rows.inner;
+    pitch = std::max<int64_t>(rows.inner, tile_width);
+    whole_lines = slab_size / pitch;
+    last_line_size = slab_size % pitch;
+    part_lines = ceil_div<int64_t>(ceil_div(slab_size, pitch), plan.parts);
+    tiles_across = ceil_div<int64_t>(pitch, tile_width);
+    tile_rows = std::min<int64_t>(rows.inner, tile_width);
+    round_lines = std::min<int64_t>(part_lines, plan.slots * (plan.threads / plan.lanes));
+    slots = round_lines * plan.lanes;
+    copies = plan.threads * plan.pack / tile_rows;
+    table_size = copies > 1 || plan.parts > 1 ? plan.threads * plan.pack : 0;
+    const int table_bytes = (table_size + (plan.parts > 1 ? tile_rows : 0)) * summary_words(rows) * 4;
+    shared_bytes = slots * (plan.pack == 1 ? 4 : kPackBytes) * input_count(rows) + table_bytes;
+  }
+};
+
+}  // namespace jax_softmax::cuda

@@ -1,0 +1,37 @@
+// What the merge and its gradient share.
+#pragma once
+
+#include "core/merge.h"
+#include "cuda/device/format.cuh"
+#include "cuda/device/reduce.cuh"
+#include "cuda/enqueue.cuh"
+
+namespace jax_softmax::cuda {
+
+cudaError_t launch_planned(const MergeProblem& problem, const MergePlan& plan, cudaStream_t stream);
+cudaError_t launch_planned(const MergeGradProblem& problem, const MergePlan& plan,
+                           cudaStream_t stream);
+
+// Calls visit(B{}, Format{}).
+template <class Visit>
+cudaError_t visit_merge(const Partitions& in, int pack, Visit visit) {
+  const auto with_base = [&](auto base) {
+    if (pack == 1) return visit(base, Fused<1>{});
+    return visit_plain(in.dtype, [&](auto format) { return visit(base, format); });
+  };
+  return in.base2 ? with_base(Base2<Math>{}) : with_base(BaseE<Math>{});
+}
+
+// Over all partitions, by a whole block.
+template <class B>
+__device__ __forceinline__ PartitionSummary<B> summarise_row(const Partitions& in, int64_t row,
+                                                             int thread, int threads) {
+  auto summary = PartitionSummary<B>::empty();
+#pragma unroll 1
+  for (int64_t partition = thread; partition < in.count; partition += threads) {
+    summary.merge(read_partition<B>(in, partition * in.rows + row));
+  }
+  return merge_block(summary, thread, threads);
+}
+
+}  // namespace jax_softmax::cuda

@@ -1,0 +1,45 @@
+// The row schedules' launchers, one for each kernel, and how they pick its instance.
+#pragma once
+
+#include "cuda/device/format.cuh"
+#include "cuda/enqueue.cuh"
+
+namespace jax_softmax::cuda {
+
+struct Launch {
+  const Problem& problem;
+  const Plan& plan;
+  void* scratch;
+  cudaStream_t stream;
+};
+
+cudaError_t launch_online(const Launch& launch);
+cudaError_t launch_span(const Launch& launch);
+cudaError_t launch_held(const Launch& launch);
+cudaError_t launch_staged(const Launch& launch);
+cudaError_t launch_columns(const Launch& launch);
+
+// The one of those that the plan names.
+cudaError_t launch_planned(const Launch& launch);
+
+// Calls visit(Op{}, Format{}) for a kernel that moves packs of 16 bytes.
+template <class Visit>
+cudaError_t visit_packed(const Launch& launch, Visit visit) {
+  return visit_op(launch.problem.rows.op, [&](auto op) {
+    const auto with = [&](auto format) { return visit(op, format); };
+    if (!launch.plan.fused) return visit_plain(launch.problem.rows.values.dtype, with);
+    return launch.plan.pack == 8 ? with(Fused<8>{}) : with(Fused<4>{});
+  });
+}
+
+// The same for a kernel that moves single entries.
+template <class Visit>
+cudaError_t visit_single(const Launch& launch, Visit visit) {
+  return visit_op(launch.problem.rows.op, [&](auto op) {
+    const auto with = [&](auto format) { return visit(op, format); };
+    if (!launch.plan.fused) return visit_plain<false>(launch.problem.rows.values.dtype, with);
+    return with(Fused<1>{});
+  });
+}
+
+}  // namespace jax_softmax::cuda

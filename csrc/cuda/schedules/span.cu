@@ -1,0 +1,97 @@
+// The span schedule, for rows too narrow to align. A block copies one run of memory that holds many
+// whole rows, works on them in shared memory an entry at a time, and copies the run back.
+#include "cuda/schedules/in_registers.cuh"
+#include "cuda/schedules/schedules.cuh"
+
+namespace jax_softmax::cuda {
+namespace {
+
+template <int kCount>
+struct Slots {
+  static constexpr int value = kCount;
+};
+
+// Calls whole(to, from) for the 16-byte pieces of a run. Only the array's last run has a rest.
+template <class Whole>
+__device__ __forceinline__ void copy_run(char* to, const char* from, int bytes, Whole whole) {
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
+  const int whole_bytes = bytes & -kPackBytes;
+#pragma unroll 2
+  for (int i = thread * kPackBytes; i < whole_bytes; i += threads * kPackBytes) {
+    whole(reinterpret_cast<uint4*>(to + i), from + i);
+  }
+  if (const int i = whole_bytes + thread; i < bytes) to[i] = from[i];
+}
+
+template <int kSlots, class Op, class Format>
+__device__ __forceinline__ void run_rows(const typename Format::Params& params,
+                                         const Streams<Op, Format>& shared, int slab_size,
+                                         const Divisor& by_inner, int64_t first_row, int count) {
+  const int width = Format::rows(params).width, inner = Format::rows(params).inner;
+#pragma unroll 1
+  for (int first = 0; first < count; first += blockDim.y) {
+    const int row = min(first + static_cast<int>(threadIdx.y), count - 1);
+    const int slab = inner == 1 ? row : by_inner.divide(row);
+    run_in_registers<kSlots, false>(params, first_row + row,
+                                    shared + (slab * (slab_size - inner) + row),
+                                    {inner, 0, first + threadIdx.y < count ? width : 0, -1});
+  }
+}
+
+template <class Op, class Format>
+__global__ void __launch_bounds__(kMaxSpanThreads)
+    span_kernel(const __grid_constant__ typename Format::Params params, SpanGeometry span,
+                Divisor by_inner, int slots) {
+  const Rows& rows = Format::rows(params);
+  const int64_t first_slab = int64_t{blockIdx.x} * span.slabs;
+  const int slabs = min(rows.outer - first_slab, int64_t{span.slabs});
+  const int entries = slabs * span.slab_size;
+  const auto global = Streams<Op, Format>::at(rows, first_slab);
+  char* memory = reinterpret_cast<char*>(dynamic_shared_memory());
+  const Streams<Op, Format> shared{rows, memory, memory + span.cotangent_offset,
+                                   memory + span.out_offset};
+
+  const auto fill = [](uint4* to, const char* from) { start_copy<4>(to, from, DType::kFloat32); };
+  copy_run(memory, global.values, entries * global.size(rows.values), fill);
+  if constexpr (Op::kHasCotangent) {
+    copy_run(memory + span.cotangent_offset, global.cotangent,
+             entries * global.size(rows.cotangent), fill);
+  }
+  wait_for_copies();
+  __syncthreads();
+
+  const auto run_if = [&](auto size) {
+    if (slots > size.value) return false;
+    run_rows<decltype(size)::value>(params, shared, span.slab_size, by_inner,
+                                    first_slab * rows.inner, slabs * static_cast<int>(rows.inner));
+    return true;
+  };
+  if constexpr (Format::kFused) {
+    run_if(Slots<kFusedSpanSlots>{});
+  } else {
+    run_if(Slots<2>{}) || run_if(Slots<3>{}) || run_if(Slots<4>{}) || run_if(Slots<6>{}) ||
+        run_if(Slots<8>{}) || run_if(Slots<12>{}) || run_if(Slots<kSpanSlots>{});
+  }
+  if (rows.phase == Phase::kSummarise) return;
+
+  __syncthreads();
+  copy_run(global.out, shared.out, entries * global.size(rows.out),
+           [](uint4* to, const char* from) { *to = *reinterpret_cast<const uint4*>(from); });
+}
+
+}  // namespace
+
+cudaError_t launch_span(const Launch& launch) {
+  const Rows& rows = launch.problem.rows;
+  const Plan& plan = launch.plan;
+  const SpanGeometry span(rows, plan);
+  const Grid grid{ceil_div<int64_t>(rows.outer, plan.slabs),
+                  dim3(plan.lanes, plan.threads / plan.lanes), span.shared_bytes};
+  if (grid.blocks > kMaxBlocks) return cudaErrorInvalidConfiguration;
+  return visit_single(launch, [&](auto op, auto format) {
+    return enqueue(span_kernel<decltype(op), decltype(format)>, grid, launch.stream,
+                   format.params(launch.problem), span, Divisor(rows.inner), plan.slots);
+  });
+}
+
+}  // namespace jax_softmax::cuda
