@@ -1,0 +1,1 @@
+"""The benchmark. Run it from the repository's root with `python -m benchmarks`."""
