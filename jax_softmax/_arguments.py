@@ -1,0 +1,200 @@
+"""Checks the public functions' arguments, and puts them in the form that the kernels take."""
+
+import math
+import numbers
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_softmax._backends.choice import KERNEL_DTYPES
+from jax_softmax._backends.xla import arithmetic_dtype
+from jax_softmax._mesh import Arrays
+
+Axis = int | Sequence[int] | None
+AxisName = Hashable | None
+
+BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
+INDEX_LIMIT = 2**31 - 1  # Lengths and labels are int32 in the kernels.
+
+_ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, bool, int, float, complex)
+
+# These run on every eager call, outside `jit`.
+
+
+def as_array(name: str, value: Any) -> Any:
+    """Refuses what `jit` would take for a pytree."""
+    if isinstance(value, _ARRAY_TYPES):
+        return value
+    if hasattr(value, "__jax_array__"):
+        return value.__jax_array__()
+    raise TypeError(f"{name} must be an array or a scalar, not {type(value).__name__}")
+
+
+def optional_array(name: str, value: Any) -> Any:
+    return None if value is None else as_array(name, value)
+
+
+def as_indices(name: str, value: Any) -> Any:
+    """Saturates wide integers from the host, which JAX would wrap around."""
+    if type(value) is int:
+        return np.int32(min(max(value, -INDEX_LIMIT - 1), INDEX_LIMIT))
+    if isinstance(value, np.ndarray | np.generic) and value.dtype in (np.int64, np.uint64):
+        if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+            lowest = 0 if value.dtype == np.uint64 else -INDEX_LIMIT - 1
+            return np.clip(value, lowest, INDEX_LIMIT).astype(np.int32)
+    return as_array(name, value)
+
+
+def static_axis(axis: Axis) -> tuple[int, ...] | None:
+    if type(axis) is int:
+        return (axis,)
+    if axis is None:
+        return None
+    return tuple(map(operator.index, axis if np.iterable(axis) else (axis,)))  # type: ignore
+
+
+def static_axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
+    if axis_name is None:
+        return ()
+    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+
+
+def check_block_size(block_size: int | None) -> int:
+    """0 stands for None."""
+    if block_size is None:
+        return 0
+    if not isinstance(block_size, numbers.Integral) or block_size not in BLOCK_SIZES:
+        raise ValueError(f"block_size must be a power of two from 32 to 1024, not {block_size!r}")
+    return int(block_size)
+
+
+def check_softcap(softcap: float | None) -> float:
+    """0 stands for None."""
+    if softcap is None:
+        return 0.0
+    if isinstance(softcap, jax.core.Tracer) or isinstance(softcap, str) or np.ndim(softcap):
+        raise TypeError(f"softcap must be a number known at trace time, not {softcap!r}")
+    # Both the cap and its inverse must be normal float32 numbers.
+    if not 2.0**-126 <= float(softcap) <= 2.0**126:
+        raise ValueError(f"softcap must be positive and finite in float32, not {softcap!r}")
+    return float(softcap)
+
+
+def check_dtype(dtype: Any) -> jnp.dtype | None:
+    if dtype is None:
+        return None
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        raise TypeError(f"dtype must be a floating-point type, not {jnp.dtype(dtype)}")
+    return jax.dtypes.canonicalize_dtype(dtype)
+
+
+# These are traced.
+
+
+def as_inexact(x: Any) -> jax.Array:
+    """Promotes integers as jax.nn does."""
+    x = jnp.asarray(x)
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+        return x.astype(x.dtype)  # No longer weakly typed.
+    return x.astype(jnp.float64 if x.dtype.itemsize == 8 else jnp.float32)
+
+
+def as_mask(where: Any) -> jax.Array:
+    where = jnp.asarray(where)
+    if where.dtype != jnp.bool_:
+        raise ValueError(f"where must be a boolean array, not {where.dtype}")
+    return where
+
+
+def as_integers(name: str, value: Any) -> jax.Array:
+    value = jnp.asarray(value)
+    if not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(f"{name} must be integers, not {value.dtype}")
+    return value
+
+
+def clamp_to_int32(indices: jax.Array) -> jax.Array:
+    """Every index below 0 becomes -1, so that subtracting a shard's offset cannot wrap around."""
+    limits = jnp.iinfo(indices.dtype)
+    return jnp.clip(indices, max(limits.min, -1), min(limits.max, INDEX_LIMIT)).astype(jnp.int32)
+
+
+def check_indexable(name: str, size: Any) -> None:
+    if not jax.export.is_symbolic_dim(size) and size > INDEX_LIMIT:
+        raise ValueError(f"{name} can address at most 2**31 - 1 entries of an axis, not {size}")
+
+
+def canonical_axes(axis: tuple[int, ...] | None, rank: int) -> tuple[int, ...]:
+    if axis is None:
+        return tuple(range(rank))
+    for number in axis:
+        if not -rank <= number < rank:
+            raise ValueError(f"axis {number} is out of bounds for an array of dimension {rank}")
+    axes = tuple(number % rank for number in axis)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"duplicate value in axis: {axis}")
+    return axes
+
+
+def row_operands(x: Any, where: Any = None, **weights: Any) -> Arrays:
+    """Gives the input, the mask and `weights` one rank. Only the input is ever expanded."""
+    x = as_inexact(x)
+    operands = {name: _as_weight(name, w, x.dtype) for name, w in weights.items() if w is not None}
+    if where is not None:
+        operands["where"] = as_mask(where)
+    shape = x.shape
+    for name, operand in operands.items():
+        if (joint := joint_shape(shape, operand.shape)) is None:
+            raise ValueError(
+                f"{name} of shape {operand.shape} does not broadcast against the input's {shape}"
+            )
+        shape = joint
+    operands = {name: with_rank(operand, len(shape)) for name, operand in operands.items()}
+    return {"values": x if x.shape == shape else jnp.broadcast_to(x, shape)} | operands
+
+
+def per_row(name: str, array: jax.Array, shape: tuple[int, ...], axes: Sequence[int]) -> jax.Array:
+    """Lines up an array that has one entry a row with an input of `shape`."""
+    rows = without(shape, axes)
+    if joint_shape(rows, array.shape) != rows:
+        raise ValueError(
+            f"{name} of shape {array.shape} does not broadcast to {rows}, "
+            "the input's shape without the reduced axis"
+        )
+    return jnp.expand_dims(with_rank(array, len(rows)), axes)
+
+
+def local_indices(
+    name: str, indices: jax.Array, width: int, axis_names: tuple[Hashable, ...]
+) -> jax.Array:
+    """Turns positions in the whole row into int32 positions in this device's `width` entries."""
+    check_indexable(name, width * math.prod(map(jax.lax.axis_size, axis_names)))
+    indices = clamp_to_int32(indices)
+    return indices - jax.lax.axis_index(axis_names) * width if axis_names else indices
+
+
+def joint_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...] | None:
+    try:
+        return jnp.broadcast_shapes(a, b)
+    except (ValueError, TypeError):  # The latter for symbolic shapes.
+        return None
+
+
+def without(shape: tuple[int, ...], axes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
+def with_rank(array: jax.Array, rank: int) -> jax.Array:
+    return jnp.expand_dims(array, tuple(range(rank - array.ndim)))
+
+
+def _as_weight(name: str, weight: Any, input_dtype: jnp.dtype) -> jax.Array:
+    weight = jnp.asarray(weight)
+    if jnp.iscomplexobj(weight) and not jnp.issubdtype(input_dtype, jnp.complexfloating):
+        raise TypeError(f"{name} is {weight.dtype}, and the input is real")
+    is_stored = weight.dtype in KERNEL_DTYPES and input_dtype in KERNEL_DTYPES
+    return weight.astype(weight.dtype if is_stored else arithmetic_dtype(input_dtype))

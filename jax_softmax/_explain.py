@@ -1,0 +1,98 @@
+"""Says how a call would run, by tracing it and asking the kernel that it reaches."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+
+from jax_softmax._arguments import Axis
+from jax_softmax._backends import choice
+from jax_softmax._cross_entropy import cross_entropy
+from jax_softmax._logsumexp import logsumexp
+from jax_softmax._merge import merge_attention, splitk_reduce
+from jax_softmax._primitive import kernel_p
+from jax_softmax._softmax import log_softmax, softmax
+
+_ROW_FUNCTIONS = (softmax, log_softmax, logsumexp, cross_entropy)
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    function.__name__: function for function in (*_ROW_FUNCTIONS, splitk_reduce, merge_attention)
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    backend: str
+    schedule: str | None  # None in XLA.
+    reason: str
+
+    def __str__(self) -> str:
+        schedule = "" if self.schedule is None else f", {self.schedule} schedule"
+        return f"{self.backend} backend{schedule}. {self.reason}"
+
+
+def explain(x: Any, axis: Axis = -1, **options: Any) -> Explanation:
+    """Which backend and schedule `softmax(x, axis, **options)` gets, and why. It runs nothing.
+
+    Args:
+      x: An array, or a `jax.ShapeDtypeStruct`, as any array among the options may be.
+      axis: As in `softmax`.
+      **options: The call's other arguments, by keyword. `function="log_softmax"`, and so on, asks
+        about another function.
+
+    Returns:
+      An object with the fields `backend`, `schedule` and `reason`, which prints as one line.
+    """
+    name = options.pop("function", "softmax")
+    if name not in _FUNCTIONS:
+        raise ValueError(f"function must be one of {', '.join(_FUNCTIONS)}, not {name!r}")
+    function = _FUNCTIONS[name]
+    if function in _ROW_FUNCTIONS:
+        options["axis"] = axis
+    if function is cross_entropy:
+        options.setdefault("labels", 0)
+    arrays = {key: value for key, value in options.items() if _is_abstract_or_large(value)}
+    traced = jax.make_jaxpr(lambda x, arrays: function(x, **options | arrays))(x, arrays)
+
+    call = next(_kernel_calls(traced.jaxpr), None)
+    if call is None:
+        return Explanation("xla", None, "There is no kernel for these options.")
+    kernel = call.params["kernel"]
+    types: Any = dict(zip(call.params["names"], (var.aval for var in call.invars), strict=True))
+    dtypes = [aval.dtype for aval in (*types.values(), *traced.out_avals)]
+    chosen = choice.choose(kernel.backend, _platform_of(x), dtypes)
+    reasons = [chosen.reason]
+    environment = os.environ.get(choice.ENVIRONMENT_VARIABLE)
+    if options.get("backend") is None and (environment, kernel.backend) == ("ascend", "auto"):
+        reasons.insert(0, f'{name} has no Ascend kernel, so it runs as "auto".')
+    if chosen.backend == "xla":
+        return Explanation("xla", None, " ".join(reasons))
+    schedule, reason = kernel.describe(types, chosen.backend)
+    return Explanation(chosen.backend, schedule, " ".join([*reasons, reason]))
+
+
+def _is_abstract_or_large(value: Any) -> bool:
+    """Scalars stay concrete, since `softcap` must be."""
+    is_array = isinstance(value, jax.Array | np.ndarray)
+    return isinstance(value, jax.ShapeDtypeStruct) or (is_array and value.ndim > 0)
+
+
+def _kernel_calls(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    for equation in jaxpr.eqns:
+        if equation.primitive is kernel_p:
+            yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from _kernel_calls(inner)
+
+
+def _platform_of(x: Any) -> str:
+    """Where `jit` would put the call: on a committed input's device, else on the default one."""
+    is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    with jax.ensure_compile_time_eval():
+        placed = x if is_concrete and x.committed else jax.device_put(0)
+    device = next(iter(placed.devices()))
+    is_cuda = choice.has_devices("cuda") and device in jax.devices("cuda")
+    return "cuda" if is_cuda else device.platform

@@ -1,0 +1,107 @@
+"""What a kernel must know of the device mesh: its operands' types, and where its shards lie."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+from jax.core import ShapedArray
+from jax.interpreters import mlir
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+Arrays = dict[str, jax.Array]
+Types = Mapping[str, ShapedArray]
+
+
+def vary_together(arrays: Arrays) -> Arrays:
+    """Inside `shard_map`, marks each array as varying over every axis that any of them does."""
+    varying = {name: jax.typeof(array).manual_axis_type.varying for name, array in arrays.items()}
+    joint = frozenset().union(*varying.values())
+    return {
+        name: jax.lax.pcast(array, tuple(joint - varying[name]), to="varying")
+        for name, array in arrays.items()
+    }
+
+
+def vary_over(arrays: Arrays, axis_names: tuple[Hashable, ...]) -> Arrays:
+    """Like `vary_together`, and over `axis_names` too: each device holds other entries."""
+    if not axis_names:
+        return arrays
+    varied = vary_together(arrays | {"device": jax.lax.axis_index(axis_names)})
+    return {name: varied[name] for name in arrays}
+
+
+def shard_together(arrays: Arrays) -> Arrays:
+    """On an Explicit mesh, shards arrays of one rank alike, but for the axes they broadcast."""
+    shardings = [jax.typeof(array).sharding for array in arrays.values()]
+    sharded = [sharding for sharding in shardings if any(sharding.spec)]
+    if not sharded:
+        return arrays
+    joint: list[Any] = [None] * len(sharded[0].spec)
+    for sharding in sharded:  # The earlier array wins.
+        for axis, entry in enumerate(sharding.spec):
+            taken = {name for earlier in joint for name in _names(earlier)}
+            if joint[axis] is None and taken.isdisjoint(_names(entry)):
+                joint[axis] = entry
+
+    def conform(array: jax.Array) -> jax.Array:
+        pairs = zip(array.shape, joint, strict=True)
+        spec = PartitionSpec(*(None if size == 1 else entry for size, entry in pairs))
+        wanted = NamedSharding(sharded[0].mesh, spec)
+        return array if jax.typeof(array).sharding == wanted else jax.reshard(array, wanted)
+
+    return {name: conform(array) for name, array in arrays.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """How the operands that `Kernel.native` sees relate to the whole arrays."""
+
+    platform: str
+    auto_devices: int  # XLA may yet cut them over this many devices, on any axes.
+    specs: Mapping[str, PartitionSpec] = dataclasses.field(default_factory=dict)
+
+    def mesh_axes(self, operand: str, axis: int) -> tuple[Hashable, ...]:
+        """The Explicit mesh axes over which `operand` has already been cut along `axis`."""
+        return _names(self.specs[operand][axis]) if self.specs else ()
+
+
+def on_each_shard(
+    function: Callable[[Arrays, Placement], Arrays],
+    ctx: mlir.LoweringRuleContext,
+    platform: str,
+    operands: Types,
+    results: Types,
+) -> Callable[[Arrays], Arrays]:
+    """Runs `function` under `shard_map` over the Explicit axes, whose shardings are known."""
+    devices = _partitioned_devices(ctx.module_context.axis_context)
+    mesh = max((aval.sharding.mesh for aval in operands.values()), key=lambda mesh: mesh.size)
+    kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
+    explicit = {name for name, kind in kinds if kind == AxisType.Explicit}
+    if not explicit:
+        return lambda arrays: function(arrays, Placement(platform, devices))
+    specs = {name: aval.sharding.spec for name, aval in operands.items()}
+    shards = math.prod(mesh.shape[name] for name in explicit)
+    placement = Placement(platform, devices // shards, specs)
+    return jax.shard_map(
+        lambda arrays: function(arrays, placement),
+        mesh=mesh,
+        in_specs=(specs,),
+        out_specs={name: aval.sharding.spec for name, aval in results.items()},
+        axis_names=explicit,
+        check_vma=False,
+    )
+
+
+def _partitioned_devices(context: mlir.AxisContext) -> int:
+    if isinstance(context, mlir.ShardingContext):
+        return context.num_devices
+    sizes = context.mesh.shape
+    return math.prod(size for name, size in sizes.items() if name not in context.manual_axes)
+
+
+def _names(spec_entry: Any) -> tuple[Hashable, ...]:
+    if spec_entry is None:
+        return ()
+    return spec_entry if isinstance(spec_entry, tuple) else (spec_entry,)

@@ -1,0 +1,211 @@
+"""The one JAX primitive. It takes every rule that it needs from the `Kernel` that it carries."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.extend.core import Primitive, unmapped_aval
+from jax.interpreters import ad, batching, mlir, xla
+
+from jax_softmax._backends import choice
+from jax_softmax._mesh import Arrays, Placement, Types, on_each_shard, vary_together
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """A computation from named arrays to named arrays. A subclass's fields are its static options.
+
+    `define` is the specification. It also gives the results' types, the derivatives that no
+    kernel computes, and the code for platforms and dtypes that have no kernel.
+    """
+
+    backend: str  # As requested, so possibly "auto".
+
+    linear: ClassVar[frozenset[str]] = frozenset()  # Operands in which it is jointly linear.
+    broadcast: ClassVar[frozenset[str]] = frozenset()  # Operands that may have axes of size 1.
+
+    def __call__(self, operands: Arrays) -> Arrays:
+        operands = vary_together(operands)
+        results = kernel_p.bind(*operands.values(), kernel=self, names=tuple(operands))
+        return _named(self.results, results)
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    def define(self, operands: Arrays) -> Arrays:
+        """The results in jax.numpy."""
+        raise NotImplementedError
+
+    def native(self, operands: Arrays, placement: Placement, /) -> Arrays:
+        """The results by custom calls. It is traced during lowering, and never transformed."""
+        raise NotImplementedError
+
+    def ascend(self, operands: Arrays) -> Arrays:
+        """Like `native`, for the kernels that Ascend has."""
+        raise NotImplementedError
+
+    def describe(self, types: Types, backend: str, /) -> tuple[str, str]:
+        """The schedule that a kernel backend picks for these operands, and why."""
+        raise NotImplementedError
+
+    def batched(self) -> Self:
+        """The same computation on operands with one more leading axis."""
+        return self
+
+    def pinned(self, results: Arrays) -> Arrays:
+        """Extra operands that make `define` agree with `results` where a backend has a choice."""
+        return {}
+
+    def transposed(self, fixed: Arrays, cotangents: Arrays, linear: Types) -> Arrays:
+        """The cotangents of the `linear` operands, given those of the results."""
+        transpose = _Transposed(backend="xla", kernel=self, types=tuple(linear.items()))
+        return transpose(fixed | {_COTANGENT + name: array for name, array in cotangents.items()})
+
+
+_COTANGENT = "cotangent of "
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Transposed(Kernel):
+    """Forward mode runs this in XLA. Reverse mode transposes it again, back into the kernel."""
+
+    kernel: Kernel
+    types: tuple[tuple[str, ShapedArray], ...]  # Of the kernel's linear operands.
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.types)
+
+    @property
+    def linear(self) -> frozenset[str]:  # type: ignore[override]
+        return frozenset(_COTANGENT + name for name in self.kernel.results)
+
+    @property
+    def broadcast(self) -> frozenset[str]:  # type: ignore[override]
+        return self.kernel.broadcast
+
+    def define(self, operands: Arrays) -> Arrays:
+        fixed = {name: array for name, array in operands.items() if name not in self.linear}
+        cotangents = {name: operands[_COTANGENT + name] for name in self.kernel.results}
+        like = {name: ad.zeros_like_aval(aval) for name, aval in self.types}
+        like = {
+            name: array for name, array in vary_together(operands | like).items() if name in like
+        }
+        (results,) = jax.linear_transpose(lambda x: self.kernel.define(fixed | x), like)(cotangents)
+        return results
+
+    def transposed(self, fixed: Arrays, cotangents: Arrays, linear: Types) -> Arrays:
+        results = self.kernel(fixed | cotangents)
+        return {_COTANGENT + name: array for name, array in results.items()}
+
+    def mapped(self, size: int, mesh_axis: Any) -> Self:
+        types = tuple((name, unmapped_aval(size, 0, aval, mesh_axis)) for name, aval in self.types)
+        return dataclasses.replace(self, kernel=self.kernel.batched(), types=types)
+
+
+def _named(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip(names, values, strict=True))
+
+
+def _positional(function: Any, kernel: Kernel, names: Sequence[str]) -> Any:
+    def call(*arrays: jax.Array) -> list[jax.Array]:
+        results = function(_named(names, arrays))
+        return [results[name] for name in kernel.results]
+
+    return call
+
+
+def _abstract_eval(*avals: ShapedArray, kernel: Kernel, names: Sequence[str]) -> list[Any]:
+    traced = jax.make_jaxpr(_positional(kernel.define, kernel, names))(*avals)
+    return [aval.strip_weak_type() for aval in traced.out_avals]
+
+
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, kernel: Kernel, names: Sequence[str]
+) -> tuple[list[jax.Array], list[Any]]:
+    """Uses the kernel itself for its linear operands, and its definition for the others."""
+    operands, tangent_of = _named(names, primals), _named(names, tangents)
+    results = kernel(operands)
+    moving = {name for name in names if type(tangent_of[name]) is not ad.Zero}
+    terms = []
+    if moving & kernel.linear:
+        linear = {n: ad.instantiate_zeros(tangent_of[n]) for n in names if n in kernel.linear}
+        terms.append(kernel(operands | linear))
+    if others := [name for name in names if name in moving - kernel.linear]:
+        constants = operands | kernel.pinned(results)
+        at, along = ({name: source[name] for name in others} for source in (operands, tangent_of))
+        terms.append(jax.jvp(lambda x: kernel.define(constants | x), (at,), (along,))[1])
+    sums = [functools.reduce(jnp.add, (term[name] for term in terms)) for name in results]
+    return list(results.values()), sums
+
+
+def _transpose(
+    cotangents: Sequence[Any], *arrays: Any, kernel: Kernel, names: Sequence[str]
+) -> list[jax.Array | None]:
+    operands = _named(names, arrays)
+    unknown = {name for name in names if ad.is_undefined_primal(operands[name])}
+    if not unknown <= kernel.linear:
+        raise NotImplementedError(f"{kernel} is not linear in {sorted(unknown - kernel.linear)}")
+    linear = {
+        name: array.aval if name in unknown else jax.typeof(array)
+        for name, array in operands.items()
+        if name in kernel.linear
+    }
+    fixed = {name: array for name, array in operands.items() if name not in linear}
+    given = _named(kernel.results, [ad.instantiate_zeros(c) for c in cotangents])
+    results = kernel.transposed(fixed, given, linear)
+    return [results[name] if name in unknown else None for name in names]
+
+
+def _batch(
+    mapped: Any, arrays: Sequence[Any], axes: Sequence[Any], *, kernel: Kernel, names: Sequence[str]
+) -> tuple[list[jax.Array], list[int | None]]:
+    if all(axis is None for axis in axes):
+        return list(kernel(_named(names, arrays)).values()), [None] * len(kernel.results)
+    size, mesh_axis = mapped.size, mapped.explicit_mesh_axis
+    operands = {
+        name: jnp.expand_dims(array, 0)
+        if axis is None and name in kernel.broadcast
+        else batching.bdim_at_front(array, axis, size, mesh_axis)
+        for name, array, axis in zip(names, arrays, axes, strict=True)
+    }
+    wider = kernel.mapped(size, mesh_axis) if isinstance(kernel, _Transposed) else kernel.batched()
+    return list(wider(operands).values()), [0] * len(kernel.results)
+
+
+def _lower(
+    platform: str | None,
+    ctx: mlir.LoweringRuleContext,
+    *values: Any,
+    kernel: Kernel,
+    names: Sequence[str],
+) -> Any:
+    operands, results = _named(names, ctx.avals_in), _named(kernel.results, ctx.avals_out)
+    platform = platform or (ctx.platforms or ctx.module_context.platforms)[0]
+    dtypes = [aval.dtype for aval in (*operands.values(), *results.values())]
+    chosen = choice.choose(kernel.backend, platform, dtypes)
+    if chosen.is_degraded:
+        choice.warn_once(chosen.reason)
+    if chosen.backend == "xla":
+        function: Any = kernel.define
+    elif chosen.backend == "ascend":
+        function = kernel.ascend
+    else:
+        function = on_each_shard(kernel.native, ctx, platform, operands, results)
+    return mlir.lower_fun(_positional(function, kernel, names))(ctx, *values)
+
+
+kernel_p = Primitive("jax_softmax")
+kernel_p.multiple_results = True
+kernel_p.def_impl(functools.partial(xla.apply_primitive, kernel_p))
+kernel_p.def_abstract_eval(_abstract_eval)
+ad.primitive_jvps[kernel_p] = _jvp
+ad.primitive_transposes[kernel_p] = _transpose
+batching.fancy_primitive_batchers[kernel_p] = _batch
+for _platform in (None, *choice.NATIVE_PLATFORMS):
+    mlir.register_lowering(kernel_p, functools.partial(_lower, _platform), platform=_platform)

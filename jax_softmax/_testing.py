@@ -1,0 +1,17 @@
+"""Hooks for this project's own tests."""
+
+from contextlib import AbstractContextManager
+
+from jax_softmax._backends.choice import forced_schedule
+from jax_softmax._extension import native
+
+
+def force_schedule(name: str) -> AbstractContextManager[None]:
+    """Calls traced in this context run the CUDA schedule `name`, forward and backward, or fail.
+
+    "without_clusters" plans as for a GPU that has none.
+    """
+    known = (*native.cuda_schedules, "without_clusters")
+    if name not in known:
+        raise ValueError(f"the schedule must be one of {', '.join(known)}, not {name!r}")
+    return forced_schedule(name)
