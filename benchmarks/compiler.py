@@ -1,8 +1,10 @@
 """Compiles XLA programs ahead of the timing, on all cores."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
@@ -12,12 +14,20 @@ Options = dict[str, Any]
 UNTUNED: Options = {"xla_gpu_autotune_level": 0}
 
 
-class Program(NamedTuple):
+@dataclasses.dataclass
+class Program:
     outputs: Any  # Their shapes and dtypes, known before the compilation ends.
-    compilation: Future[jax.stages.Compiled]
+    _compilation: Future[jax.stages.Compiled]
+    _compile_again: Callable[[], jax.stages.Compiled]
+
+    @functools.cached_property
+    def compiled(self) -> jax.stages.Compiled:
+        # Many programs that are tuned at once can exhaust a GPU that has room for each.
+        failed = self._compilation.exception()
+        return self._compile_again() if failed else self._compilation.result()
 
     def __call__(self, *operands: Any) -> Any:
-        return self.compilation.result()(*operands)
+        return self.compiled(*operands)
 
 
 class Compiler:
@@ -30,8 +40,9 @@ class Compiler:
     ) -> Program:
         # Lowering holds the interpreter's lock, so only the compilation gains from a thread.
         lowered = jax.jit(function).lower(*operands)
-        self.compilations.append(self._pool.submit(lowered.compile, options))
-        return Program(lowered.out_info, self.compilations[-1])
+        compile_it = functools.partial(lowered.compile, options)
+        self.compilations.append(self._pool.submit(compile_it))
+        return Program(lowered.out_info, self.compilations[-1], compile_it)
 
     def finishing(self) -> Iterator[object]:
         """Yields as each compilation ends. A failed one raises when its program is called."""

@@ -17,7 +17,8 @@ _FLUSH_FORCED = 1
 _L2_CACHE_SIZE = 38
 # Records of all three kinds begin with the kind, 12 other bytes, the start and the end.
 _RECORD_HEAD = struct.Struct("=I12xQQ")
-_BUFFER_BYTES = 1 << 20
+# Far more than a case fills, so CUPTI's own thread never has to wait for the interpreter's lock.
+_BUFFER_BYTES = 4 << 20
 
 _Address, _Size = ctypes.c_void_p, ctypes.c_size_t
 _BufferRequest = ctypes.CFUNCTYPE(
@@ -55,7 +56,8 @@ class Recorder:
         self._driver = ctypes.CDLL("libcuda.so.1")
         self._context = _Address()
         _call(self._driver.cuDevicePrimaryCtxRetain, ctypes.byref(self._context), 0)
-        self._lent_buffers: dict[int, object] = {}
+        self._buffers: list[object] = []
+        self._free_addresses: list[int] = []
         self._activities: list[Activity] = []
         # CUPTI keeps only their addresses.
         self._callbacks = _BufferRequest(self._lend_buffer), _BufferReturn(self._read_buffer)
@@ -87,9 +89,13 @@ class Recorder:
         return sorted(activities, key=lambda activity: activity.start)
 
     def _lend_buffer(self, address: ctypes.Array, size: ctypes.Array, limit: ctypes.Array) -> None:
-        buffer = (ctypes.c_uint64 * (_BUFFER_BYTES // 8))()
-        self._lent_buffers[ctypes.addressof(buffer)] = buffer
-        address[0], size[0], limit[0] = ctypes.addressof(buffer), _BUFFER_BYTES, 0
+        try:
+            address[0] = self._free_addresses.pop()
+        except IndexError:
+            buffer = (ctypes.c_uint64 * (_BUFFER_BYTES // 8))()
+            self._buffers.append(buffer)
+            address[0] = ctypes.addressof(buffer)
+        size[0], limit[0] = _BUFFER_BYTES, 0
 
     def _read_buffer(self, context: int, stream: int, address: int, size: int, used: int) -> None:
         record = _Address()
@@ -99,4 +105,4 @@ class Recorder:
             activity = Activity(*_RECORD_HEAD.unpack(head))
             if activity.kind in _KINDS:
                 self._activities.append(activity)
-        self._lent_buffers.pop(address, None)
+        self._free_addresses.append(address)

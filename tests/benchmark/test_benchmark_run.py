@@ -1,0 +1,171 @@
+"""The benchmark itself, on tiny sizes, on JAX's default device."""
+
+import dataclasses
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from benchmarks import cases, runner, work
+from benchmarks.__main__ import main
+from benchmarks.cases import Case
+from benchmarks.machine import Machine
+from benchmarks.results import Run
+
+ROOT = Path(__file__).parents[2]
+FORWARD = Case("odd", "softmax", (40, 197), -1, "float32", "forward")
+BACKWARD = dataclasses.replace(FORWARD, direction="backward")
+
+
+@pytest.fixture(scope="module")
+def machine():
+    return Machine()
+
+
+def measure(machine, *chosen_cases, peers=("xla",)):
+    return list(runner.measure(chosen_cases, machine, peers))
+
+
+def replace_ours(monkeypatch, function):
+    softmax = work.OPS["softmax"]
+    monkeypatch.setitem(
+        work.OPS, "softmax", lambda case: dataclasses.replace(softmax(case), ours=function)
+    )
+
+
+def test_the_command_writes_json_tables_and_progress(tmp_path):
+    output = tmp_path / "new" / "run.json"
+    filters = "--regime odd --dtype float16 --peer xla,floor --max-elements 4096"
+    command = [sys.executable, "-m", "benchmarks", *filters.split(), "--output", output]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    run = Run.load(output)
+    assert run.command == f"python build.py bench {filters}"
+    assert [str(result.case) for result in run.results] == [
+        "20x197 float16 forward",
+        "20x197 float16 backward",
+        "5x781 float16 forward",
+        "5x781 float16 backward",
+    ]
+    assert [result.moved_bytes for result in run.results[:2]] == [20 * 197 * 4, 20 * 197 * 6]
+    assert all(r.time(peer) > 0 for r in run.results for peer in ("ours", "xla", "floor"))
+    assert "4/4 odd 5x781 float16 backward" in done.stderr
+    assert "targets measured here" in done.stdout
+    if importlib.util.find_spec("matplotlib"):
+        assert output.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_every_other_kind_of_work_passes_its_check(machine):
+    pytest.importorskip("optax")
+    regimes = ["eager", "fused", "merge_large", "pipeline", "inner"]
+    by_op = {case.op: case for case in cases.select(regimes[1:], ["bfloat16"], max_elements=4096)}
+    eager = cases.select(["eager"])[0]
+    results = measure(machine, eager, *by_op.values())
+    assert len(results) == 12
+    for result in results:
+        assert not result.failures, result
+        assert result.speedup("xla") > 0
+    assert all(result.figure("ours", "peak_bytes") > 0 for result in results[1:])
+
+
+def test_pytorch_is_checked_and_timed_too(machine):
+    if machine.torch_device is None:
+        pytest.skip("no PyTorch is installed for this device")
+    for result in measure(machine, FORWARD, BACKWARD, peers=["torch", "floor"]):
+        assert set(result.peers) == {"ours", "torch", "xla_floor", "torch_floor"}
+        assert all(result.time(peer) > 0 for peer in result.peers), result
+        assert result.figure("torch", "error") < 1e-5
+
+
+def test_torch_compile_compiles_every_shape():
+    torch = pytest.importorskip("torch")
+    from benchmarks import torch_softmax
+
+    graphs = []
+    for width in range(2, 12):  # More than Dynamo's limit of recompilations.
+        softmax = torch_softmax.compiled(False, -1, lambda graph, _: graphs.append(graph) or graph)
+        assert softmax(torch.zeros(2, width))[0, 0] == pytest.approx(1 / width)
+    assert len(graphs) == 10
+
+
+@pytest.mark.parametrize(
+    ("case", "wrong"),
+    [
+        (FORWARD, lambda x: jax.nn.softmax(x).at[-1, -1].multiply(1.0001)),
+        (FORWARD, lambda x: jax.nn.softmax(x).at[17, 3].set(jnp.nan)),
+        (BACKWARD, lambda x: jax.nn.softmax(x).at[-1].multiply(1.001)),
+    ],
+    ids=["one entry", "NaN", "one row's gradient"],
+)
+def test_a_wrong_result_is_not_timed(monkeypatch, machine, case, wrong):
+    replace_ours(monkeypatch, wrong)
+    (result,) = measure(machine, case)
+    assert "wrong result" in result.failures["ours"]
+    assert result.time("ours") is None
+    assert result.time("xla") > 0
+
+
+def test_a_failure_is_recorded_and_the_run_goes_on(monkeypatch, tmp_path, capsys):
+    def fails_on_197(x):
+        if x.shape[-1] == 197:
+            raise RuntimeError("no such\nkernel")
+        return jax.nn.softmax(x)
+
+    replace_ours(monkeypatch, fails_on_197)
+    monkeypatch.setenv("JAX_SOFTMAX_BACKEND", "auto")  # So that what `main` sets is undone.
+    filters = "--regime odd --dtype float32 --direction forward --peer xla --max-elements 999"
+    assert main([*filters.split(), "--output", str(tmp_path / "run.json")]) == 1
+    first, second = Run.load(tmp_path / "run.json").results
+    assert first.failures == {"ours": "RuntimeError: no such kernel"}
+    assert second.time("ours") > 0
+    assert "no such kernel" in capsys.readouterr().out
+
+
+def test_a_stopped_run_keeps_its_results(monkeypatch, tmp_path, capsys):
+    def stops_after_one(*arguments, measure=runner.measure):
+        yield next(measure(*arguments))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(runner, "measure", stops_after_one)
+    monkeypatch.setenv("JAX_SOFTMAX_BACKEND", "auto")
+    output = str(tmp_path / "run.json")
+    with pytest.raises(KeyboardInterrupt):
+        main(["--regime", "eager", "--dtype", "float32", "--output", output])
+    assert main(["--show", output]) == 0
+    assert "cut short after 1 of 3 cases" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--regime narow", "'narow' is none of"),
+        ("--max-elements 0", "not a whole number above 0"),
+        ("--regime pipeline --dtype float32", "no case passes these filters"),
+        ("--output README.md", "ends in .json"),
+        ("--show absent.json", "No such file"),
+        (f"--show {__file__}", "does not hold the benchmark's results"),
+    ],
+)
+def test_bad_arguments_are_refused(capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split(maxsplit=3))
+    assert message in capsys.readouterr().err
+
+
+def test_the_sweep_has_powers_of_two_their_neighbours_and_others():
+    widths = cases.sweep_widths()
+    assert (len(widths), widths[0], widths[-1]) == (100, 2, 2**22)
+    assert {2**power + step for power in range(2, 22) for step in (-1, 0, 1)} < set(widths)
+
+
+def test_shrinking_gives_up_rows_before_width():
+    case = Case("axis", "softmax", (64, 1000, 50), 1, "float32", "forward")
+    assert case.shrunk(10**9) == case
+    assert case.shrunk(100_000).shape == (2, 1000, 50)
+    assert case.shrunk(3000).shape == (1, 1000, 3)
+    assert case.shrunk(10).shape == (1, 10, 1)
