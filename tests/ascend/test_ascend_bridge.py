@@ -116,3 +116,16 @@ def test_a_function_without_a_kernel_runs_as_auto_under_the_variable(monkeypatch
 
     assert backend_of(lowered(None)) == backend_of(lowered("auto")) != "ascend"
     assert_close(lowered(None).compile()(x), oracle.logsumexp(x, -1), log_form=True)
+    assert "no Ascend kernel" in jax_softmax.explain(x, function="logsumexp").reason
+
+
+@pytest.mark.parametrize(
+    ("width", "masked", "schedule"),
+    [(8192, False, "fused"), (8193, False, "chunked"), (4097, True, "chunked")],
+)
+def test_explain_names_the_kernel_that_runs(launches, width, masked, schedule):
+    x, where = random_values((1, width)), random_mask(width) if masked else None
+    explanation = jax_softmax.explain(x, where=where, backend="ascend")
+    softmax(x, where=where).block_until_ready()
+    assert (explanation.backend, explanation.schedule) == ("ascend", schedule)
+    assert launches == [(f"{schedule}_rows", 1)]

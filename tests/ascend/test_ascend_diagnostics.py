@@ -113,11 +113,11 @@ def test_a_numpy_that_breaks_the_interpreter(diagnose):
 
 def test_importing_needs_none_of_the_stack_and_calling_names_what_is_wrong():
     program = f"""
-import sys, jax_softmax
+import sys, numpy, jax_softmax
 assert not set({STACK}) & set(sys.modules)
 for call in jax_softmax.ascend.softmax, lambda x: jax_softmax.softmax(x, backend="ascend"):
     try:
-        call(__import__("numpy").zeros(3, "float32"))
+        call(numpy.zeros(3, "float32"))
     except RuntimeError as error:
         print(error)
 """
