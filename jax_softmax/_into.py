@@ -81,6 +81,8 @@ def _stream_handle(stream: Any) -> int:
 
 
 def _import(buffer: Any, name: str, stream: int | None) -> native.Matrix:
+    if hasattr(buffer, "is_neg") and buffer.is_neg():  # PyTorch would export it without the sign.
+        raise ValueError(f"{name} is a lazily negated tensor: pass {name}.resolve_neg()")
     # NumPy exports no bfloat16, so its bits travel as integers.
     as_bfloat16 = isinstance(buffer, np.ndarray) and buffer.dtype == jax.dtypes.bfloat16
     if as_bfloat16:

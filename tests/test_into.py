@@ -154,6 +154,16 @@ def test_other_refusals():
     assert np.all(out == UNTOUCHED)
 
 
+def test_tensors_that_dlpack_cannot_describe_are_refused():
+    torch = pytest.importorskip("torch")
+    out = torch.zeros(2, 3)
+    with pytest.raises(ValueError, match="lazily negated"):
+        softmax_into(torch.ones(2, 3, dtype=torch.complex64).conj().imag, out)
+    with pytest.raises(ValueError, match="detach"):
+        softmax_into(torch.ones(2, 3, requires_grad=True), out)
+    assert not out.any()
+
+
 def test_jax_array_is_read_only():
     x = jnp.zeros((2, 4))
     with pytest.raises(ValueError, match="out is read-only"):

@@ -58,7 +58,7 @@ class Matrix {
   // A producer may give an axis of size 1 any stride. The dense one keeps the fast schedules.
   Pair strides() const {
     const auto [rows, columns] = shape();
-    return {rows > 1 ? tensor_.stride(0) : columns, columns > 1 ? tensor_.stride(1) : 1};
+    return {rows > 1 ? stride(0) : columns, columns > 1 ? stride(1) : 1};
   }
 
   bool is_column_major() const { return strides() == Pair{1, shape().first}; }
@@ -68,6 +68,13 @@ class Matrix {
   }
 
  private:
+  // Some CuPy releases divide a negative stride by the element size as unsigned numbers. The way
+  // back through bytes restores the sign, and changes no other stride.
+  int64_t stride(size_t axis) const {
+    const uint64_t bytes = static_cast<uint64_t>(tensor_.stride(axis)) * itemsize();
+    return static_cast<int64_t>(bytes) / itemsize();
+  }
+
   nb::ndarray<nb::ro> tensor_;
   DType dtype_;
 };
