@@ -35,15 +35,15 @@ def errors(work: Work, backward: bool, result: Any, basis: Any) -> Errors:
         expected = work.stock(*map(_exact, basis))
     pairs = zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True)
     of_each_array = jnp.array([_array_errors(work.judged, *pair) for pair in pairs])
-    return Errors(*of_each_array.max(0).astype(jnp.float32))
+    return Errors(*_nan_as_inf(of_each_array).max(0).astype(jnp.float32))
 
 
 def require_right(found: Errors, *, is_ours: bool) -> float:
-    """Returns the error by norm. The comparisons are written so that NaN fails."""
+    """Returns the error by norm."""
     by_norm, over_tolerance = map(float, found)
-    if is_ours and not over_tolerance <= 1:
+    if is_ours and over_tolerance > 1:
         raise ArithmeticError(f"wrong result: the error is {over_tolerance:.3g} of the tolerance")
-    if not by_norm <= _PEER_TOLERANCE:
+    if by_norm > _PEER_TOLERANCE:
         raise ArithmeticError(f"wrong result: the relative error is {by_norm:.3g}")
     return by_norm
 
@@ -60,7 +60,7 @@ def _array_errors(judged: str, actual: Array, expected: Array) -> Errors:
     # What underflow costs: float32 may flush its subnormals, and float16 has few of them.
     underflow = float(limits.smallest_subnormal if is_16_bit else limits.tiny)
     expected = expected.astype(jnp.float64)
-    size, miss = jnp.abs(expected), jnp.abs(actual.astype(jnp.float64) - expected)
+    size, miss = jnp.abs(expected), _nan_as_inf(jnp.abs(actual.astype(jnp.float64) - expected))
 
     excess = jnp.maximum(miss - underflow, 0)
     by_norm = jnp.sqrt((excess**2).sum() / ((size**2).sum() + underflow**2))
@@ -73,6 +73,11 @@ def _array_errors(judged: str, actual: Array, expected: Array) -> Errors:
     allowed = tolerance * (_binade(size) if is_16_bit else size)
     slack = _LOG_FORM_SLACK if judged == "by_log_entry" else 0
     return Errors(by_norm, (miss / (jnp.maximum(allowed, underflow) + slack)).max())
+
+
+def _nan_as_inf(error: Array) -> Array:
+    """XLA's maximum of an array can drop a NaN on a CPU."""
+    return jnp.where(jnp.isnan(error), jnp.inf, error)
 
 
 def _binade(size: Array) -> Array:
