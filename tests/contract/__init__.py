@@ -1,0 +1,1 @@
+"""What the public functions promise, on every backend, judged by float64."""
