@@ -1,0 +1,135 @@
+"""The split-K merge and its gradient as kernels: their jax.numpy definitions and custom calls.
+
+The operands are `partials`, `qk_max` and optionally `exp_sum`, without which `qk_max` is an LSE.
+"""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from jax_softmax._backends.custom_call import Layout, custom_call
+from jax_softmax._mesh import Arrays, Placement
+from jax_softmax._primitive import Kernel
+
+_INPUTS = ("partials", "qk_max", "exp_sum")
+_COTANGENTS = ("d_output", "d_lse")
+_WITH_DEPTH = ("partials", "output", "d_output")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MergeKernel(Kernel):
+    dtype: jnp.dtype  # Of the output.
+    use_exp2: bool
+    normalized: bool
+    axis: int = 0  # Of the partitions. Only vmap moves it.
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return ("output", "lse")
+
+    def batched(self) -> Self:
+        return dataclasses.replace(self, axis=self.axis + 1)
+
+    def define(self, operands: Arrays) -> Arrays:
+        """Empty partitions are replaced before any arithmetic, so no derivative meets their NaNs."""
+        exp, log = (jnp.exp2, jnp.log2) if self.use_exp2 else (jnp.exp, jnp.log)
+        qk_max = operands["qk_max"]
+        if "exp_sum" in operands:
+            filled = (operands["exp_sum"] != 0) & (qk_max != -jnp.inf)
+        else:
+            filled = ~jnp.isinf(qk_max)
+        partials = jnp.where(filled[..., None], operands["partials"].astype(qk_max.dtype), 0)
+        exp_sum = jnp.where(filled, operands.get("exp_sum", 1.0), 0)
+
+        lowest = jnp.finfo(qk_max.dtype).min
+        candidates = jax.lax.stop_gradient(qk_max)
+        peak = jnp.max(candidates, self.axis, keepdims=True, where=filled, initial=lowest)
+        factors = exp(jnp.where(filled, qk_max - peak, -jnp.inf))
+        total = jnp.sum(factors * exp_sum, self.axis)
+        weights = factors * exp_sum if self.normalized else factors
+
+        is_empty = total == 0
+        total = jnp.where(is_empty, 1, total)
+        output = jnp.sum(weights[..., None] * partials, self.axis) / total[..., None]
+        return {
+            "output": output.astype(self.dtype),
+            "lse": jnp.where(is_empty, -jnp.inf, peak.squeeze(self.axis) + log(total)),
+        }
+
+    def native(self, operands: Arrays, placement: Placement) -> Arrays:
+        return _call("jax_softmax_merge_v1", self, self, operands)
+
+    # With these two it is also an `Op`.
+
+    def forward(self, inputs: Arrays, wanted: tuple[str, ...]) -> tuple[Arrays, Arrays]:
+        return self(inputs), inputs
+
+    def pullback(self, residuals: Arrays, cotangents: Arrays, wanted: tuple[str, ...]) -> Arrays:
+        inputs = tuple(name for name in _INPUTS if name in residuals)
+        kernel = _MergeGradKernel(backend=self.backend, merge=self, inputs=inputs)
+        return kernel(residuals | {f"d_{name}": array for name, array in cotangents.items()})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _MergeGradKernel(Kernel):
+    """Each result is the gradient of the merge's input of that name."""
+
+    merge: MergeKernel
+    inputs: tuple[str, ...]
+
+    linear = frozenset(_COTANGENTS)
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return self.inputs
+
+    def batched(self) -> Self:
+        return dataclasses.replace(self, merge=self.merge.batched())
+
+    def define(self, operands: Arrays) -> Arrays:
+        results, pullback = jax.vjp(self.merge.define, {n: operands[n] for n in self.inputs})
+        (gradients,) = pullback({name: operands[f"d_{name}"] for name in results})
+        return gradients
+
+    def native(self, operands: Arrays, placement: Placement) -> Arrays:
+        return _call("jax_softmax_merge_grad_v1", self, self.merge, operands)
+
+
+def _call(target: str, kernel: Kernel, merge: MergeKernel, operands: Arrays) -> Arrays:
+    """XLA splits only leading axes, so the partitions go behind the batch axes.
+
+    Their layout keeps them first in memory, which turns those transposes into no work.
+    """
+    if operands["qk_max"].size == 0:
+        return kernel.define(operands)
+    batch_rank = operands["partials"].ndim - 2
+
+    def to_handler(name: str, array: jax.Array) -> jax.Array:
+        return jnp.moveaxis(array, merge.axis, batch_rank) if name in _INPUTS else array
+
+    def from_handler(name: str, array: jax.Array) -> jax.Array:
+        return jnp.moveaxis(array, batch_rank, merge.axis) if name in _INPUTS else array
+
+    def layout(name: str) -> Layout:
+        partitions = (batch_rank,) if name in _INPUTS else ()
+        depth = (batch_rank + len(partitions),) if name in _WITH_DEPTH else ()
+        return (*partitions, *range(batch_rank), *depth)
+
+    def result_types(operands: Arrays) -> list[jax.Array]:
+        results = kernel.define(operands)
+        return [to_handler(name, results[name]) for name in kernel.results]
+
+    names = [name for name in (*_COTANGENTS, *_INPUTS) if name in operands]
+    results = custom_call(
+        target,
+        [to_handler(name, operands[name]) for name in names],
+        jax.eval_shape(result_types, operands),
+        batch_rank=batch_rank,
+        operand_layouts=[layout(name) for name in names],
+        result_layouts=[layout(name) for name in kernel.results],
+        use_exp2=merge.use_exp2,
+        normalized=merge.normalized,
+    )
+    return {name: from_handler(name, r) for name, r in zip(kernel.results, results, strict=True)}

@@ -1,0 +1,137 @@
+"""An attention function for Flax's `attention_fn=`, in linen and nnx."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import linen, nnx
+from flax.linen.dtypes import promote_dtype
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_softmax import softmax
+
+__all__ = ["dot_product_attention"]
+
+_Einsum = Callable[[str, Array, Array], Array]
+
+
+# Linen passes only the options that it finds by name in this signature, so none can be **kwargs.
+def dot_product_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array | None = None,
+    mask: ArrayLike | None = None,
+    broadcast_dropout: bool = True,
+    dropout_rng: Array | None = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    module: linen.Module | nnx.Module | None = None,
+    *,
+    is_causal: bool = False,
+    force_fp32_for_softmax: bool = False,
+    qk_attn_weights_einsum: _Einsum | None = None,
+    attn_weights_value_einsum: _Einsum | None = None,
+    backend: str | None = None,
+) -> Array:
+    """Flax's `dot_product_attention`, with the bias and the masks inside the softmax kernel.
+
+    `query` is `[batch..., queries, heads, depth]`. `key` and `value` are `[batch..., keys,
+    heads, depth]`, and may have fewer heads if their number divides the query's. `bias` and
+    `mask` broadcast against `[batch..., heads, queries, keys]`. The options are Flax's, but for
+    `backend`, which is softmax's.
+
+    The scores are stored in `dtype`, or with `force_fp32_for_softmax` in float32.
+    """
+    query, key, value = promote_dtype(query, key, value, dtype=dtype)
+    _check_shapes(query, key, value)
+    if (qk_attn_weights_einsum is None) != (attn_weights_value_einsum is None):
+        raise ValueError("give both qk_attn_weights_einsum and attn_weights_value_einsum, or none")
+    if qk_attn_weights_einsum is not None and precision is not None:
+        raise ValueError("precision has no effect on qk_attn_weights_einsum: give only one")
+
+    einsum = functools.partial(jnp.einsum, precision=precision)
+    weights_dtype = jnp.float32 if force_fp32_for_softmax else query.dtype
+    score_einsum = qk_attn_weights_einsum or functools.partial(
+        einsum, preferred_element_type=jnp.promote_types(query.dtype, weights_dtype)
+    )
+
+    if mask is not None:
+        mask = jnp.array(mask, bool, ndmin=query.ndim)
+        if is_causal:
+            mask, is_causal = mask & jnp.tri(query.shape[-3], key.shape[-3], dtype=bool), False
+        query, bias, mask = _level_fully_masked_rows(query, bias, mask)
+
+    # Scaling the query, not the scores, keeps float16 scores in range.
+    scores = _scores(score_einsum, query / jnp.sqrt(query.shape[-1]).astype(query.dtype), key)
+    weights = softmax(
+        scores, where=mask, bias=bias, causal=is_causal, dtype=weights_dtype, backend=backend
+    )
+
+    if isinstance(module, nnx.Module):
+        module.sow(nnx.Intermediate, "attention_weights", weights)
+    elif module is not None:
+        module.sow("intermediates", "attention_weights", weights)
+    if dropout_rate != 0 and not deterministic:
+        weights *= _dropout_factors(weights, dropout_rng, dropout_rate, broadcast_dropout)
+    return _weighted_values(attn_weights_value_einsum or einsum, weights, value)
+
+
+def _check_shapes(query: Array, key: Array, value: Array) -> None:
+    got = f"got query {query.shape}, key {key.shape} and value {value.shape}"
+    if not query.ndim == key.ndim == value.ndim >= 3:
+        raise ValueError(f"query, key and value must have one rank, of at least 3; {got}")
+    if not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]:
+        raise ValueError(f"query, key and value must have the same batch axes; {got}")
+    if query.shape[-1] != key.shape[-1]:
+        raise ValueError(f"query and key must have the same depth; {got}")
+    if key.shape[-3] != value.shape[-3]:
+        raise ValueError(f"key and value must have the same length; {got}")
+    if any(x.shape[-2] == 0 or query.shape[-2] % x.shape[-2] for x in (key, value)):
+        raise ValueError(f"the heads of key and value must divide those of query; {got}")
+
+
+def _level_fully_masked_rows(
+    query: Array, bias: Array | None, mask: Array
+) -> tuple[Array, Array | None, Array]:
+    """Flax gives a query that may see no key uniform weights, where softmax would give zeros.
+
+    Unmasking such a row and zeroing its logits does the same, with no pass over the weights.
+    """
+    sees_a_key = mask.any(axis=-1, keepdims=True)
+    query = jnp.where(sees_a_key.swapaxes(-2, -3), query, 0)
+    bias = None if bias is None else jnp.where(sees_a_key, bias, 0)
+    return query, bias, mask | ~sees_a_key
+
+
+def _scores(einsum: _Einsum, query: Array, key: Array) -> Array:
+    *batch, queries, heads, depth = query.shape
+    *_, keys, key_heads, _ = key.shape
+    if key_heads == heads:
+        return einsum("...qhd,...khd->...hqk", query, key)
+    grouped = query.reshape(*batch, queries, key_heads, heads // key_heads, depth)
+    return einsum("...qhgd,...khd->...hgqk", grouped, key).reshape(*batch, heads, queries, keys)
+
+
+def _weighted_values(einsum: _Einsum, weights: Array, value: Array) -> Array:
+    *batch, heads, queries, keys = weights.shape
+    *_, value_heads, depth = value.shape
+    if value_heads == heads:
+        return einsum("...hqk,...khd->...qhd", weights, value)
+    grouped = weights.reshape(*batch, value_heads, heads // value_heads, queries, keys)
+    return einsum("...hgqk,...khd->...qhgd", grouped, value).reshape(*batch, queries, heads, depth)
+
+
+def _dropout_factors(weights: Array, rng: Array | None, rate: float, broadcast: bool) -> Array:
+    """Draws the same bits as Flax does, so a seeded run drops the same weights."""
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}")
+    if rng is None:
+        raise ValueError("dropout needs dropout_rng, unless deterministic is true")
+    shape = (1,) * (weights.ndim - 2) + weights.shape[-2:] if broadcast else weights.shape
+    kept = jax.random.bernoulli(rng, 1 - rate, shape)
+    return kept.astype(weights.dtype) / jnp.asarray(1 - rate, weights.dtype)
