@@ -1,8 +1,7 @@
-#include "cuda/enqueue.cuh"
-
 #include <map>
 #include <mutex>
 
+#include "cuda/enqueue.cuh"
 #include "cuda/launch.h"
 
 #define JS_TRY(call) \

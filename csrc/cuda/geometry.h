@@ -15,7 +15,7 @@ inline constexpr int kStaticSharedBytes = 1024;
 
 // The kernels' limits.
 inline constexpr int kMaxHeldThreads = 512;
-inline constexpr int kMaxSpanThreads = 512;
+inline constexpr int kMaxSpanThreads = 256;
 inline constexpr int kMaxStagedThreads = 1024;
 inline constexpr int kMaxColumnsThreads = 512;
 inline constexpr int kMaxMergeThreads = 512;
@@ -58,7 +58,8 @@ struct SpanGeometry {
     };
     cotangent_offset = bytes(rows.values);
     const int inputs_end = cotangent_offset + bytes(rows.cotangent);
-    const bool in_place = bytes(rows.out) == 0 || size_of(rows.out.dtype) == size_of(rows.values.dtype);
+    const bool in_place =
+        bytes(rows.out) == 0 || size_of(rows.out.dtype) == size_of(rows.values.dtype);
     out_offset = in_place ? 0 : inputs_end;
     shared_bytes = inputs_end + (in_place ? 0 : bytes(rows.out));
   }
@@ -98,7 +99,8 @@ struct ColumnsGeometry {
     slots = round_lines * plan.lanes;
     copies = plan.threads * plan.pack / tile_rows;
     table_size = copies > 1 || plan.parts > 1 ? plan.threads * plan.pack : 0;
-    const int table_bytes = (table_size + (plan.parts > 1 ? tile_rows : 0)) * summary_words(rows) * 4;
+    const int table_bytes =
+        (table_size + (plan.parts > 1 ? tile_rows : 0)) * summary_words(rows) * 4;
     shared_bytes = slots * (plan.pack == 1 ? 4 : kPackBytes) * input_count(rows) + table_bytes;
   }
 };

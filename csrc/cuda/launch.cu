@@ -1,5 +1,4 @@
 #include "cuda/launch.h"
-
 #include "cuda/merge.cuh"
 #include "cuda/schedules/schedules.cuh"
 

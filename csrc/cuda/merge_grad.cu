@@ -52,7 +52,8 @@ __global__ void __launch_bounds__(kMaxMergeThreads)
       if (exists) {
         const auto partition = read_partition<B>(in, state);
         const bool is_empty = partition.exp_sum == 0;
-        const float weight = partial_weight(partition, summary, in.normalized) * inverse_sum(summary);
+        const float weight =
+            partial_weight(partition, summary, in.normalized) * inverse_sum(summary);
         dot.total = pull_back_partial<Format>(problem, row, state, weight, is_empty);
         if (!is_empty) out_dot.total += weight * dot.total;
       }

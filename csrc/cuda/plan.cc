@@ -73,8 +73,10 @@ class Planner {
       return first({Schedule::kColumnsCluster, Schedule::kColumnsSplit, Schedule::kColumns});
     }
     if (ragged_ && rows_.width < 128) return first({Schedule::kSpan, Schedule::kWarp});
-    if (row_bytes_ <= 64 << 10) return first({Schedule::kWarp, Schedule::kBlock, Schedule::kStaged});
-    if (row_bytes_ <= 1 << 20) return first({Schedule::kCluster, Schedule::kSplit, Schedule::kStaged});
+    if (row_bytes_ <= 64 << 10)
+      return first({Schedule::kWarp, Schedule::kBlock, Schedule::kStaged});
+    if (row_bytes_ <= 1 << 20)
+      return first({Schedule::kCluster, Schedule::kSplit, Schedule::kStaged});
     return first({Schedule::kSplit, Schedule::kStaged});
   }
 
@@ -152,10 +154,12 @@ class Planner {
   Plan columns(Schedule schedule) const {
     if (rows_.inner == 1) return refuse("columns");
     const bool whole = rows_.inner % pack_ == 0;
-    const bool folds = rows_.inner * rows_.width % pack_ == 0 && rows_.inner < 32 && rows_.op != OpKind::kLoss;
+    const bool folds =
+        rows_.inner * rows_.width % pack_ == 0 && rows_.inner < 32 && rows_.op != OpKind::kLoss;
     Plan plan = start(schedule, packable_ && !fused_ && (whole || folds) ? pack_ : 1);
-    plan.lanes = plan.pack > 1 && !whole ? std::lcm<int>(rows_.inner, pack_) / pack_
-                                         : std::min<int64_t>(rows_.inner / plan.pack, plan.pack > 1 ? 8 : 32);
+    plan.lanes = plan.pack > 1 && !whole
+                     ? std::lcm<int>(rows_.inner, pack_) / pack_
+                     : std::min<int64_t>(rows_.inner / plan.pack, plan.pack > 1 ? 8 : 32);
     plan.threads = 128 / plan.lanes * plan.lanes;
     plan.slots = 8;
     if (schedule != Schedule::kColumns) {

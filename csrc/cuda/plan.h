@@ -56,7 +56,7 @@ struct Plan {
   int slots = 0;       // Packs that a thread holds at a time.
   int parts = 1;       // Blocks that share a row.
   int slabs = 0;       // kSpan: how many [width, inner] slabs a block takes.
-  int granule = 1;  // A row's packs start at a multiple of this many entries.
+  int granule = 1;     // A row's packs start at a multiple of this many entries.
   int ahead = 0;
   int shared_bytes = 0;
   const char* reason = "";        // One sentence for `explain`.

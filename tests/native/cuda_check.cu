@@ -83,19 +83,30 @@ struct Shape {
   int64_t outer, width, inner;
 };
 
-constexpr Shape kShapes[] = {
-    {Schedule::kOnline, 7, 9001, 1},         {Schedule::kOnline, 3, 5, 3},
-    {Schedule::kSpan, 1501, 3, 1},           {Schedule::kSpan, 67, 61, 1},
-    {Schedule::kSpan, 41, 10, 7},            {Schedule::kWarp, 133, 8, 1},
-    {Schedule::kWarp, 9, 5, 1},              {Schedule::kWarp, 19, 197, 1},
-    {Schedule::kBlock, 7, 1024, 1},          {Schedule::kBlock, 9, 2001, 1},
-    {Schedule::kStaged, 7, 3, 1},            {Schedule::kStaged, 7, 70001, 1},
-    {Schedule::kCluster, 7, 9, 1},           {Schedule::kCluster, 7, 50257, 1},
-    {Schedule::kSplit, 7, 50257, 1},         {Schedule::kSplit, 1201, 67, 1},
-    {Schedule::kColumns, 2, 21, 1096},       {Schedule::kColumns, 2, 1500, 35},
-    {Schedule::kColumns, 3, 4008, 3},        {Schedule::kColumnsCluster, 2, 700, 72},
-    {Schedule::kColumnsCluster, 3, 2001, 3}, {Schedule::kColumnsSplit, 2, 700, 72},
-    {Schedule::kColumnsSplit, 3, 8008, 5},   {Schedule::kColumnsSplit, 700, 9, 8}};
+constexpr Shape kShapes[] = {{Schedule::kOnline, 7, 9001, 1},
+                             {Schedule::kOnline, 3, 5, 3},
+                             {Schedule::kSpan, 1501, 3, 1},
+                             {Schedule::kSpan, 67, 61, 1},
+                             {Schedule::kSpan, 41, 10, 7},
+                             {Schedule::kWarp, 133, 8, 1},
+                             {Schedule::kWarp, 9, 5, 1},
+                             {Schedule::kWarp, 19, 197, 1},
+                             {Schedule::kBlock, 7, 1024, 1},
+                             {Schedule::kBlock, 9, 2001, 1},
+                             {Schedule::kStaged, 7, 3, 1},
+                             {Schedule::kStaged, 7, 70001, 1},
+                             {Schedule::kCluster, 7, 9, 1},
+                             {Schedule::kCluster, 7, 50257, 1},
+                             {Schedule::kSplit, 7, 50257, 1},
+                             {Schedule::kSplit, 1201, 67, 1},
+                             {Schedule::kColumns, 2, 21, 1096},
+                             {Schedule::kColumns, 2, 1500, 35},
+                             {Schedule::kColumns, 3, 4008, 3},
+                             {Schedule::kColumnsCluster, 2, 700, 72},
+                             {Schedule::kColumnsCluster, 3, 2001, 3},
+                             {Schedule::kColumnsSplit, 2, 700, 72},
+                             {Schedule::kColumnsSplit, 3, 8008, 5},
+                             {Schedule::kColumnsSplit, 700, 9, 8}};
 
 constexpr std::pair<OpKind, Phase> kCalls[] = {
     {OpKind::kSoftmax, Phase::kWhole},         {OpKind::kLogSoftmax, Phase::kWhole},

@@ -22,6 +22,7 @@ class Judge {
 
   void expect(const char* what, int64_t i, double got, DType dtype, double want, double slack) {
     const double smallest = dtype == DType::kFloat16 ? 0x1p-24 : FLT_MIN;
+    if (dtype == DType::kFloat16 && std::isinf(got) && std::abs(want) > 65504) want *= INFINITY;
     bool right = got == want || (std::isnan(got) && std::isnan(want));
     if (std::isfinite(want)) {
       const double rounding = dtype == DType::kFloat32 || want == 0

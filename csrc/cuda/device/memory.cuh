@@ -99,6 +99,20 @@ __device__ __forceinline__ void prefetch_to_l2(const char* from, int bytes) {
 #endif
 }
 
+// The same address, as a value whose origin the compiler cannot see.
+template <bool kShared>
+__device__ __forceinline__ char* pin(const char* address) {
+  if constexpr (kShared) {
+    uint32_t bits = __cvta_generic_to_shared(address);
+    asm volatile("" : "+r"(bits));
+    return static_cast<char*>(__cvta_shared_to_generic(bits));
+  } else {
+    size_t bits = __cvta_generic_to_global(address);
+    asm volatile("" : "+l"(bits));
+    return static_cast<char*>(__cvta_global_to_generic(bits));
+  }
+}
+
 __device__ __forceinline__ uint4* dynamic_shared_memory() {
   extern __shared__ uint4 memory[];
   return memory;

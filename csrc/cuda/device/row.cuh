@@ -85,7 +85,9 @@ class Row {
       where_ = OperandRow(options.where, 1, row, first_column);
       scale_ = floats(options.scale);
       extra_ = floats(kFromOutput ? options.logits : options.bias);
-      if (options.scale.data) scale_.load_floats<1>(options.scale, 0, &row_scale_);
+      if (options.scale.data && options.scale.column_stride == 0) {
+        scale_.load_floats<1>(options.scale, 0, &row_scale_);
+      }
       if (const auto* lengths = static_cast<const int32_t*>(options.lengths.data)) {
         length_ = relative(lengths[options.lengths.rows.offset(row)]);
       }

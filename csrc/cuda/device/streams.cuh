@@ -39,6 +39,13 @@ struct Streams {
             out + offset * size(rows.out)};
   }
 
+  // Keeps the addresses in registers. Otherwise the compiler works them out again for each access.
+  template <bool kShared>
+  __device__ __forceinline__ Streams pinned() const {
+    return {rows, pin<kShared>(values), Op::kHasCotangent ? pin<kShared>(cotangent) : nullptr,
+            pin<kShared>(out)};
+  }
+
   template <int N>
   __device__ __forceinline__ InputBits load() const {
     return {load_bits<N>(values, dtype(rows.values)),
@@ -75,7 +82,9 @@ class Stage {
   __device__ Stage(void* memory, int slots)
       : values_(static_cast<Slot*>(memory)), cotangent_(values_ + slots) {}
 
-  __device__ void* end() const { return cotangent_ + (Op::kHasCotangent ? cotangent_ - values_ : 0); }
+  __device__ void* end() const {
+    return cotangent_ + (Op::kHasCotangent ? cotangent_ - values_ : 0);
+  }
 
   __device__ __forceinline__ void start_fill(int slot, const Streams<Op, Format>& from) const {
     if constexpr (N == 1) {

@@ -206,8 +206,9 @@ __global__ void __launch_bounds__(kMaxColumnsThreads)
     }
 
     if (rows.phase == Phase::kFinish) {
-      strip.for_each_row(
-          [&](int i, int index) { summaries[i] = given_summary<Op>(rows, strip.first_row + index); });
+      strip.for_each_row([&](int i, int index) {
+        summaries[i] = given_summary<Op>(rows, strip.first_row + index);
+      });
     } else if (table.size > 0) {
       for_each_index<N>([&](int i) { table.put(thread * N + i, summaries[i]); });
       merge_table(table, geometry.tile_rows, geometry.copies, thread, threads);
@@ -228,7 +229,8 @@ __global__ void __launch_bounds__(kMaxColumnsThreads)
     } else {
       FinishOf<Op> finishes[N];
       strip.for_each_row([&](int i, int index) {
-        finishes[i] = make_finish<Op>(rows, strip.first_row + index, summaries[i], summaries[i].max);
+        finishes[i] =
+            make_finish<Op>(rows, strip.first_row + index, summaries[i], summaries[i].max);
       });
       for (bool is_staged = true; first >= begin; first -= geometry.round_lines) {
         const auto round = round_at(first);
@@ -254,7 +256,8 @@ cudaError_t launch_columns(const Launch& launch) {
                   sharing.meeting, plan.parts};
   const auto start = [&](auto op, auto format) {
     return enqueue(columns_kernel<decltype(op), decltype(format)>, grid, launch.stream,
-                   format.params(launch.problem), sharing, geometry, Divisor(geometry.tiles_across));
+                   format.params(launch.problem), sharing, geometry,
+                   Divisor(geometry.tiles_across));
   };
   if (plan.pack == 1) return visit_single(launch, start);
   return visit_op(rows.op, [&](auto op) {

@@ -9,14 +9,16 @@ namespace jax_softmax::cuda {
 
 // A thread's share of a row: packs threadIdx.x, threadIdx.x + blockDim.x, ... and a loose entry.
 struct RowShare {
-  int step;  // Elements from one column to the next.
+  unsigned step;  // Elements from one column to the next.
   int head;
-  int packs;         // The whole row's. 0 for threads that only keep the warp company.
+  int packs;         // The whole row's.
   int loose_column;  // Negative for none.
+  bool writes;       // False for threads that only keep their warp company.
 };
 
 // The blockDim.x threads of the row are a power of two up to a warp, or else the whole block.
-template <int kSlots, bool kMayFillBlock, class Op, class Format>
+// Every thread has at least kSureSlots packs.
+template <int kSureSlots, int kSlots, bool kInSharedMemory, class Op, class Format>
 __device__ __forceinline__ void run_in_registers(const typename Format::Params& params,
                                                  int64_t row_number,
                                                  const Streams<Op, Format>& streams,
@@ -26,6 +28,8 @@ __device__ __forceinline__ void run_in_registers(const typename Format::Params& 
   const Row<Op, Format> row(params, row_number);
   const int lane = threadIdx.x, lanes = blockDim.x;
 
+  const auto first =
+      (streams + (share.head + lane * N) * share.step).template pinned<kInSharedMemory>();
   InputBits bits[kSlots + 1];
   uint2 masks[kSlots + 1];
   Pack<Op, N> packs[kSlots];
@@ -34,37 +38,38 @@ __device__ __forceinline__ void run_in_registers(const typename Format::Params& 
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       const int index = lane + slot * lanes;
-      if (index < share.packs) visit(packs[slot], slot, share.head + index * N);
+      if (slot >= kSureSlots && index >= share.packs) continue;
+      visit(packs[slot], slot, share.head + index * N, first + slot * (lanes * N * share.step));
     }
-    if (share.loose_column >= 0) visit(loose, kSlots, share.loose_column);
+    if (share.loose_column < 0) return;
+    visit(loose, kSlots, share.loose_column, streams + static_cast<unsigned>(share.loose_column));
   };
 
-  for_each_pack([&](auto& pack, int slot, int column) {
+  for_each_pack([&](auto& pack, int slot, int column, const auto& place) {
     constexpr int kSize = std::decay_t<decltype(pack)>::kSize;
-    if (row.reaches(column)) bits[slot] = (streams + column * share.step).template load<kSize>();
+    if (row.reaches(column)) bits[slot] = place.template load<kSize>();
     masks[slot] = row.template load_mask<kSize>(params, column);
   });
   float peak = -FLT_MAX;
-  for_each_pack([&](auto& pack, int slot, int column) {
+  for_each_pack([&](auto& pack, int slot, int column, const auto& place) {
     constexpr int kSize = std::decay_t<decltype(pack)>::kSize;
-    pack = row.complete(params, streams.template unpack<kSize>(bits[slot]), masks[slot], column);
+    pack = row.complete(params, place.template unpack<kSize>(bits[slot]), masks[slot], column);
     peak = pack.peak(peak);
   });
   auto own = SummaryOf<Op>::up_to(peak);
-  for_each_pack([&](auto& pack, int, int) { pack.add_to(own); });
+  for_each_pack([&](auto& pack, int, int, const auto&) { pack.add_to(own); });
 
-  const auto summary = rows.phase == Phase::kFinish       ? given_summary<Op>(rows, row_number)
-                       : kMayFillBlock && lanes > kWarpSize ? merge_block(own, lane, lanes)
-                                                          : merge_lanes(own, lanes);
+  const auto summary = rows.phase == Phase::kFinish            ? given_summary<Op>(rows, row_number)
+                       : !kInSharedMemory && lanes > kWarpSize ? merge_block(own, lane, lanes)
+                                                               : merge_lanes(own, lanes);
+  if (kInSharedMemory) __syncwarp();  // The results replace what idle threads were reading.
+  if (!share.writes) return;
   if (rows.phase == Phase::kSummarise) {
-    if (lane == 0 && (share.packs > 0 || share.loose_column >= 0)) {
-      write_summary(rows.summary, row_number, summary);
-    }
+    if (lane == 0) write_summary(rows.summary, row_number, summary);
     return;
   }
   const auto finish = make_finish<Op>(rows, row_number, summary, own.max);
-  for_each_pack(
-      [&](auto& pack, int, int column) { (streams + column * share.step).write(pack, finish); });
+  for_each_pack([&](auto& pack, int, int, const auto& place) { place.write(pack, finish); });
 }
 
 }  // namespace jax_softmax::cuda

@@ -6,11 +6,6 @@
 namespace jax_softmax::cuda {
 namespace {
 
-template <int kCount>
-struct Slots {
-  static constexpr int value = kCount;
-};
-
 // Calls whole(to, from) for the 16-byte pieces of a run. Only the array's last run has a rest.
 template <class Whole>
 __device__ __forceinline__ void copy_run(char* to, const char* from, int bytes, Whole whole) {
@@ -23,23 +18,30 @@ __device__ __forceinline__ void copy_run(char* to, const char* from, int bytes, 
   if (const int i = whole_bytes + thread; i < bytes) to[i] = from[i];
 }
 
-template <int kSlots, class Op, class Format>
+// Runs the first of the kSlots that is enough. Only the slots past kFewer then need a bounds check.
+template <int kFewer, int kSlots, int... kMore, class Op, class Format>
 __device__ __forceinline__ void run_rows(const typename Format::Params& params,
-                                         const Streams<Op, Format>& shared, int slab_size,
+                                         const Streams<Op, Format>& shared, int slots,
                                          const Divisor& by_inner, int64_t first_row, int count) {
-  const int width = Format::rows(params).width, inner = Format::rows(params).inner;
+  if constexpr (sizeof...(kMore) > 0) {
+    if (slots > kSlots) {
+      return run_rows<kSlots, kMore...>(params, shared, slots, by_inner, first_row, count);
+    }
+  }
+  const unsigned width = Format::rows(params).width, inner = Format::rows(params).inner;
+  const int place_in_warp = threadIdx.y & (kWarpSize / blockDim.x - 1);
 #pragma unroll 1
-  for (int first = 0; first < count; first += blockDim.y) {
-    const int row = min(first + static_cast<int>(threadIdx.y), count - 1);
-    const int slab = inner == 1 ? row : by_inner.divide(row);
-    run_in_registers<kSlots, false>(params, first_row + row,
-                                    shared + (slab * (slab_size - inner) + row),
-                                    {inner, 0, first + threadIdx.y < count ? width : 0, -1});
+  for (int wanted = threadIdx.y; wanted - place_in_warp < count; wanted += blockDim.y) {
+    const unsigned row = min(wanted, count - 1);
+    unsigned start = row * width;
+    if (inner > 1) start = static_cast<unsigned>(by_inner.divide(row)) * (width - 1) * inner + row;
+    run_in_registers<kFewer, kSlots, true>(params, first_row + row, shared + start,
+                                           {inner, 0, static_cast<int>(width), -1, wanted < count});
   }
 }
 
 template <class Op, class Format>
-__global__ void __launch_bounds__(kMaxSpanThreads)
+__global__ void __launch_bounds__(kMaxSpanThreads, 4)
     span_kernel(const __grid_constant__ typename Format::Params params, SpanGeometry span,
                 Divisor by_inner, int slots) {
   const Rows& rows = Format::rows(params);
@@ -60,17 +62,12 @@ __global__ void __launch_bounds__(kMaxSpanThreads)
   wait_for_copies();
   __syncthreads();
 
-  const auto run_if = [&](auto size) {
-    if (slots > size.value) return false;
-    run_rows<decltype(size)::value>(params, shared, span.slab_size, by_inner,
-                                    first_slab * rows.inner, slabs * static_cast<int>(rows.inner));
-    return true;
-  };
+  const int64_t first_row = first_slab * rows.inner;
+  const int count = slabs * static_cast<int>(rows.inner);
   if constexpr (Format::kFused) {
-    run_if(Slots<kFusedSpanSlots>{});
+    run_rows<0, kFusedSpanSlots>(params, shared, slots, by_inner, first_row, count);
   } else {
-    run_if(Slots<2>{}) || run_if(Slots<3>{}) || run_if(Slots<4>{}) || run_if(Slots<6>{}) ||
-        run_if(Slots<8>{}) || run_if(Slots<12>{}) || run_if(Slots<kSpanSlots>{});
+    run_rows<0, 2, 3, 4, 6, 8, 12, kSpanSlots>(params, shared, slots, by_inner, first_row, count);
   }
   if (rows.phase == Phase::kSummarise) return;
 

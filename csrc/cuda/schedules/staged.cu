@@ -59,7 +59,8 @@ class Round {
     for (int i = threadIdx.x; i < packs_; i += blockDim.x) {
       const uint2 mask = next_mask;
       next_mask = mask_of(i + blockDim.x);  // A step ahead, to hide its latency.
-      visit(row_.complete(params_, streams_.template unpack<N>(stage_.read(i)), mask, i * N), i * N);
+      visit(row_.complete(params_, streams_.template unpack<N>(stage_.read(i)), mask, i * N),
+            i * N);
     }
   }
 
@@ -143,7 +144,8 @@ __global__ void __launch_bounds__(kMaxStagedThreads)
       wait_for_copies();
     }
     if (ahead && threadIdx.x == 0 && row + ahead < rows.outer && end > begin) {
-      const RowCut<N, int64_t> next_cut((row + ahead) * rows.values.outer_stride, rows.width, granule);
+      const RowCut<N, int64_t> next_cut((row + ahead) * rows.values.outer_stride, rows.width,
+                                        granule);
       const auto next = Streams<Op, Format>::at(rows, row + ahead) + (next_cut.head + begin * N);
       const int packs = min(next_cut.packs - begin, int64_t{geometry.round_packs});
       if (packs > 0) {
@@ -157,8 +159,8 @@ __global__ void __launch_bounds__(kMaxStagedThreads)
       summary = given_summary<Op>(rows, row);
     } else {
       if (has_loose) loose.merge_into(summary);
-      summary = merge_parts(sharing, exchange, row, part,
-                            merge_block(summary, threadIdx.x, blockDim.x));
+      summary =
+          merge_parts(sharing, exchange, row, part, merge_block(summary, threadIdx.x, blockDim.x));
     }
 
     if (rows.phase == Phase::kSummarise) {
