@@ -9,6 +9,8 @@ namespace {
 
 // Shorter runs of a strided array waste cache lines and defeat the hardware's prefetcher.
 constexpr int kMinStripRows = 256;
+// Wider rows fill enough vectors to do without a transposition.
+constexpr int kMaxNarrowWidth = 32;
 
 template <class Predicate>
 bool all_arrays(const Rows& rows, Predicate holds) {
@@ -19,7 +21,8 @@ bool all_arrays(const Rows& rows, Predicate holds) {
 Schedule choose_schedule(const Rows& rows, int lanes) {
   if (rows.inner == 1) {
     const bool dense = all_arrays(rows, [&](const Array& array) { return is_dense(array, rows); });
-    return dense && rows.width <= 2 * lanes ? Schedule::kNarrow : Schedule::kRows;
+    return dense && rows.width <= std::min(4 * lanes - 1, kMaxNarrowWidth) ? Schedule::kNarrow
+                                                                           : Schedule::kRows;
   }
   if (rows.width * rows.inner * lanes <= kTileFloats && rows.inner * lanes <= kMaxGroupRows) {
     return Schedule::kNarrow;
@@ -69,8 +72,10 @@ TileLayout lay_out_tile(const Problem& problem, const Plan& plan, int lanes) {
   layout.size = floats;
   const auto append = [&](int size) { return (layout.size += size) - size; };
   if (visit_op(op, [](auto op) { return op.kHasCotangent; })) layout.cotangent = append(floats);
-  if (problem.options.any()) {
-    if (op != OpKind::kSoftmax && op != OpKind::kLogSoftmax) layout.slope = append(floats);
+  const bool has_slope = plan.has_options && problem.rows.phase != Phase::kSummarise &&
+                         op != OpKind::kSoftmax && op != OpKind::kLogSoftmax;
+  if (has_slope) layout.slope = append(floats);
+  if (has_slope || problem.options.where.data || problem.options.lengths.data) {
     layout.keep = append(floats);
   }
   layout.reference = append(round_up(plan.group_rows, lanes));
@@ -83,10 +88,11 @@ Plan plan_rows(const Problem& problem, int lanes) {
   Plan plan;
   plan.schedule = choose_schedule(problem.rows, lanes);
   cut_into_tiles(problem.rows, lanes, plan);
+  plan.has_options = problem.options.any();
   plan.layout = lay_out_tile(problem, plan, lanes);
   plan.resident =
       problem.rows.phase == Phase::kWhole && plan.chunks <= kPoolFloats / plan.layout.size;
-  plan.direct = plan.schedule == Schedule::kRows && !problem.options.any() &&
+  plan.direct = plan.schedule == Schedule::kRows && !plan.has_options &&
                 all_arrays(problem.rows, [&](const Array& array) {
                   return array.column_stride == 1 && array.dtype == problem.rows.values.dtype;
                 });

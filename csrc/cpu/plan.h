@@ -29,8 +29,9 @@ JS_INLINE constexpr bool has_row_per_lane(Schedule schedule) {
 
 // Where each of a tile's arrays starts, in floats. The values come first. 0 means absent.
 struct TileLayout {
-  int cotangent = 0, slope = 0, keep = 0;
-  int reference = 0;  // One for each row: the maximum that its weights are relative to.
+  int cotangent = 0;
+  int slope = 0, keep = 0;  // A tile with slopes also says what is kept.
+  int reference = 0;        // One for each row: the maximum that its weights are relative to.
   int size = 0;
 };
 
@@ -41,6 +42,7 @@ struct Plan {
   int64_t groups = 0;
   int64_t chunks = 0;
   TileLayout layout;
+  bool has_options = false;
   // A group's tiles all stay in the pool, so each entry is read and exponentiated once.
   bool resident = false;
   // Rows are contiguous, of one dtype and without options, so they need no float32 copy.

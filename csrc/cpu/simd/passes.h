@@ -13,7 +13,7 @@ namespace jax_softmax::cpu::JS_ISA {
 // Repeats one lane in each vector of a struct of vectors.
 template <class Vectors>
 JS_INLINE Vectors spread_lane(const Vectors& vectors, int lane) {
-  Vectors result = vectors;
+  Vectors result;
 #pragma GCC unroll 8
   for (size_t i = 0; i < sizeof vectors / sizeof(Floats); ++i) {
     store(reinterpret_cast<float*>(&result) + i * kLanes,
@@ -126,7 +126,7 @@ class Passes {
     const auto step = [&](int64_t slot, int64_t at, Ints columns, Ints is_new) JS_INLINE_LAMBDA {
       Entry<M> entry = {view.value(at), splat(0), splat(1), ~Ints{}, columns == labels};
       if constexpr (Op::kHasCotangent) entry.cotangent = view.cotangent(at);
-      if constexpr (View::kHasOptions) {
+      if constexpr (View::kHasMask) {
         entry.slope = view.slope(at);
         entry.keep = view.keep(at);
       }
@@ -138,7 +138,7 @@ class Passes {
     int64_t at = begin * view.step;
     for (; at < whole * view.step; at += view.step, columns += view.column_step) {
       // A tile's padding adds nothing to any sum but the loss's total.
-      const bool shows_padding = kHasLabels && !View::kHasTail && !View::kHasOptions;
+      const bool shows_padding = kHasLabels && !View::kHasTail && !View::kHasMask;
       step(at, at, columns, shows_padding ? columns < width : ~Ints{});
     }
     if (View::kHasTail && whole < end) {
@@ -195,7 +195,7 @@ class Passes {
                                 : M::exp(step.entry.value - finisher.reference);
       view.put(step.position, finisher.finish(step.entry, weight));
     });
-    if constexpr (View::kHasOptions && !kRowPerLane) {
+    if constexpr (View::kHasMask && !kRowPerLane) {
       const Floats cut_off = finisher.finish(Entry<M>{}, splat(0));
       for (int at = view.count * kLanes; at < tile_.pitch; at += kLanes) view.put(at, cut_off);
     }

@@ -9,7 +9,7 @@
 
 namespace jax_softmax::cpu::JS_ISA {
 
-// GCC's own code for these three takes twice the instructions on x86.
+// GCC's own code for these three takes twice the instructions or more.
 #if defined(__AVX512F__)
 JS_INLINE Bits zero_extend(Bytes x) { return (Bits)_mm512_cvtepu8_epi32((__m128i)x); }
 JS_INLINE Bits zero_extend(Halves x) { return (Bits)_mm512_cvtepu16_epi32((__m256i)x); }
@@ -23,6 +23,12 @@ JS_INLINE Halves truncate(Bits x) {
   return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
                                   _mm256_extracti128_si256((__m256i)x, 1));
 }
+#elif defined(__aarch64__)
+JS_INLINE Bits zero_extend(Bytes x) {
+  return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8((uint32_t)x))));
+}
+JS_INLINE Bits zero_extend(Halves x) { return vmovl_u16(x); }
+JS_INLINE Halves truncate(Bits x) { return vmovn_u32(x); }
 #else
 JS_INLINE Bits zero_extend(Bytes x) { return __builtin_convertvector(x, Bits); }
 JS_INLINE Bits zero_extend(Halves x) { return __builtin_convertvector(x, Bits); }

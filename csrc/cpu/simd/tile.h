@@ -22,15 +22,15 @@ struct Group {
 
   Group(const Problem& problem, const Plan& plan, int64_t index);
 
+  JS_INLINE int64_t first_row() const { return first_slab * problem.rows.inner + first_inner; }
   JS_INLINE int places() const { return slab_places * inner; }
 
   // Calls visit(place, row number) for each row.
   template <class Visit>
   JS_INLINE void for_each_row(Visit visit) const {
-    const int64_t all_inner = problem.rows.inner;
+    const int64_t first = first_row(), all_inner = problem.rows.inner;
     for (int i = 0; i < inner; ++i) {
-      const int64_t first_row = first_slab * all_inner + first_inner + i;
-      for (int s = 0; s < slabs; ++s) visit(i * slab_places + s, first_row + s * all_inner);
+      for (int s = 0; s < slabs; ++s) visit(i * slab_places + s, first + s * all_inner + i);
     }
   }
 };
@@ -60,7 +60,7 @@ struct Tile {
 
   // Such a tile is worked on where it lies in memory, so `read` and `write` do nothing.
   JS_INLINE bool is_direct() const { return group.plan.direct && columns >= kLanes; }
-  JS_INLINE bool has_options() const { return group.plan.layout.keep != 0; }
+  JS_INLINE bool has_options() const { return group.plan.has_options; }
   JS_INLINE int kept_columns(int place) const { return has_options() ? kept[place] : columns; }
 
   template <bool kRowPerLane>

@@ -33,6 +33,8 @@ struct Records {
     pitch = narrow ? padded_count : tile.pitch;
   }
 
+  // Otherwise the run goes through `buffer`, where there is room for padding.
+  bool is_exact() const { return count == padded_count && is_exact_record_size(size); }
   float* data() { return buffer + kLanes; }
 };
 
@@ -56,10 +58,14 @@ void read_window(const Tile& tile, const void* data, Window window, float* to, f
     }
   } else {
     Records records(tile);
+    if (records.is_exact()) {
+      return records_to_lines<Format>(to, records.pitch, from, records.count, records.size);
+    }
     const int count = records.count * records.size, written = round_up(count, kLanes);
     read_run<Format>(records.data(), from, 1, count, padding);
     fill(records.data() + written, records.padded_count * records.size - written, splat(padding));
-    records_to_lines(to, records.pitch, records.data(), records.padded_count, records.size);
+    records_to_lines<Float32>(to, records.pitch, records.data(), records.padded_count,
+                              records.size);
   }
 }
 
@@ -79,7 +85,11 @@ void write_window(const Tile& tile, void* data, Window window) {
     }
   } else {
     Records records(tile);
-    lines_to_records(records.data(), from, records.pitch, records.padded_count, records.size);
+    if (records.is_exact()) {
+      return lines_to_records<Format>(to, from, records.pitch, records.count, records.size);
+    }
+    lines_to_records<Float32>(records.data(), from, records.pitch, records.padded_count,
+                              records.size);
     write_run<Format>(to, 1, records.data(), records.count * records.size);
   }
 }
@@ -103,88 +113,110 @@ bool is_dense(const Tile& tile, const Operand& operand, const int64_t* offsets) 
   return dense;
 }
 
+// An operand that is the same along each row gives one float for each place, not a whole tile.
 template <class Format>
-void read_operand_as(const Tile& tile, const Operand& operand, float* to) {
+void read_operand(const Tile& tile, const Operand& operand, float* to) {
   const int places = tile.group.places(), pitch = tile.pitch;
   const int64_t stride = operand.column_stride, start = tile.first_column * stride;
   int64_t offsets[kMaxGroupRows];
+  const int64_t first_offset = operand.rows.offset(tile.group.first_row());
   // Places that hold no row repeat the first one.
-  const int64_t first_offset = operand.rows.offset(
-      tile.group.first_slab * tile.group.problem.rows.inner + tile.group.first_inner);
   for (int place = 0; place < places; ++place) offsets[place] = first_offset;
   bool same_for_all_rows = true;
   tile.group.for_each_row([&](int place, int64_t row) {
     offsets[place] = operand.rows.offset(row);
     same_for_all_rows &= offsets[place] == first_offset;
   });
-  if (is_dense(tile, operand, offsets)) {
-    const Window window = {first_offset + start, tile.group.problem.rows.width * stride, stride};
-    return read_window<Format>(tile, operand.data, window, to, 0);
-  }
 
   const auto* from = static_cast<const ElementOf<Format>*>(operand.data) + start;
-  const auto repeat = [&](float* line, int count, ElementOf<Format> element) {
-    fill(line, count, Format::widen(element - typename Format::Packed{}));
-  };
-  if (!has_row_per_lane(tile.group.plan.schedule)) {
-    for (int row = 0; row < places; ++row, to += pitch) {
-      if (stride == 0) {
-        repeat(to, tile.kept[row], from[offsets[row]]);
-      } else {
-        read_run<Format>(to, from + offsets[row], stride, tile.kept[row], 0);
-      }
-    }
-    return;
-  }
-  for (int column = 0; column < tile.columns; ++column, to += pitch) {
+  const auto read_column = [&](int column) {
+    const auto* entries = from + column * stride;
+    float* line = to + column * pitch;
     if (same_for_all_rows) {
-      repeat(to, places, from[first_offset + column * stride]);
-    } else if (stride == 0 && column > 0) {
-      read_run<Float32>(to, to - pitch, 1, pitch, 0);
+      fill(line, places, Format::widen(entries[first_offset] - typename Format::Packed{}));
     } else {
-      gather<Format>(to, places, 0, [&](int i) { return from[offsets[i] + column * stride]; });
+      gather<Format>(line, places, 0, [&](int place) { return entries[offsets[place]]; });
+    }
+  };
+  if (stride == 0) {
+    read_column(0);
+  } else if (is_dense(tile, operand, offsets)) {
+    const Window window = {first_offset + start, tile.group.problem.rows.width * stride, stride};
+    read_window<Format>(tile, operand.data, window, to, 0);
+  } else if (has_row_per_lane(tile.group.plan.schedule)) {
+    for (int column = 0; column < tile.columns; ++column) read_column(column);
+  } else {
+    for (int row = 0; row < places; ++row) {
+      read_run<Format>(to + row * pitch, from + offsets[row], stride, tile.kept[row], 0);
     }
   }
 }
 
-void read_operand(const Tile& tile, const Operand& operand, float* to) {
-  visit_format(operand.dtype,
-               [&](auto format) { read_operand_as<decltype(format)>(tile, operand, to); });
-}
+// An operand's entries for one tile.
+class OperandTile {
+ public:
+  // Gives a strand's vectors in turn.
+  struct Cursor {
+    const float* at;
+    int step;
+
+    JS_INLINE Floats next() { return load((at += step) - step); }
+  };
+
+  template <class Format>
+  void read_as(const Tile& tile, const Operand& operand) {
+    read_operand<Format>(tile, operand, data_);
+    is_per_row_ = operand.column_stride == 0;
+  }
+
+  void read(const Tile& tile, const Operand& operand) {
+    visit_format(operand.dtype, [&](auto format) { read_as<decltype(format)>(tile, operand); });
+  }
+
+  template <bool kRowPerLane>
+  JS_INLINE Cursor cursor(const Strand& strand, int index) {
+    if (!is_per_row_) return {data_ + strand.offset, strand.step};
+    store(repeated_, kRowPerLane ? load(data_ + strand.offset) : splat(data_[index]));
+    return {repeated_, 0};
+  }
+
+ private:
+  bool is_per_row_ = false;
+  alignas(Floats) float repeated_[kLanes], data_[kTileFloats];
+};
 
 template <bool kRowPerLane>
 void apply_options(const Tile& tile) {
   using M = VectorMath;
   const Options& options = tile.group.problem.options;
   const TileLayout layout = tile.group.plan.layout;
-  float* const values = tile.data;
-  float* const keeps = values + layout.keep;
-  alignas(Floats) float scales[kTileFloats], others[kTileFloats];
-
   // softmax_grad's values are probabilities. Its options only give the slope and the mask.
   const bool are_logits = tile.group.problem.rows.op != OpKind::kSoftmaxGrad;
   const float softcap = options.softcap, inverse_softcap = softcap != 0 ? 1 / softcap : 0;
   const bool has_where = options.where.data, has_scale = options.scale.data;
   const bool has_bias = are_logits && options.bias.data, has_logits = !are_logits && softcap != 0;
-  if (has_where) read_operand_as<Boolean>(tile, options.where, keeps);
-  if (has_scale) read_operand(tile, options.scale, scales);
-  if (has_bias) read_operand(tile, options.bias, others);
-  if (has_logits) read_operand(tile, options.logits, others);
-  const float* const logits = has_logits ? others : values;
+  OperandTile wheres, scales, biases_or_logits;
+  if (has_where) wheres.read_as<Boolean>(tile, options.where);
+  if (has_scale) scales.read(tile, options.scale);
+  if (has_bias) biases_or_logits.read(tile, options.bias);
+  if (has_logits) biases_or_logits.read(tile, options.logits);
 
   for (int s = 0; s < tile.strand_count<kRowPerLane>(); ++s) {
     const Strand strand = tile.strand<kRowPerLane>(s);
+    auto where = wheres.cursor<kRowPerLane>(strand, s);
+    auto scale = scales.cursor<kRowPerLane>(strand, s);
+    auto bias_or_logit = biases_or_logits.cursor<kRowPerLane>(strand, s);
     Ints remaining = lanes_of<kRowPerLane>(tile.kept, s) - strand.first_columns;
-    for (int n = 0, i = strand.offset; n < strand.count; ++n, i += strand.step) {
-      Floats logit = load(logits + i), slope = splat(1);
-      if (has_scale) apply_scale<M>(logit, slope, load(scales + i));
+    float* value = tile.data + strand.offset;
+    for (int n = 0; n < strand.count; ++n, value += strand.step, remaining -= strand.column_step) {
+      Floats logit = has_logits ? bias_or_logit.next() : load(value), slope = splat(1);
+      if (has_scale) apply_scale<M>(logit, slope, scale.next());
       if (softcap != 0) apply_softcap<M>(logit, slope, softcap, inverse_softcap);
-      if (has_bias) logit += load(others + i);
-      const Ints keep = remaining > 0 ? (has_where ? load<Ints>(keeps + i) : 1 + Ints{}) : Ints{};
-      store(keeps + i, (Floats)keep);
-      if (are_logits) store(values + i, M::select(keep, logit, splat(-INFINITY)));
-      if (layout.slope) store(values + layout.slope + i, slope);
-      remaining -= strand.column_step;
+      if (has_bias) logit += bias_or_logit.next();
+      const Ints keep = remaining > 0 ? (has_where ? (Ints)where.next() : 1 + Ints{}) : Ints{};
+      if (are_logits) store(value, M::select(keep, logit, splat(-INFINITY)));
+      if (layout.keep) store(value + layout.keep, (Floats)keep);
+      if (layout.slope) store(value + layout.slope, slope);
     }
   }
 }

@@ -10,9 +10,9 @@
 namespace jax_softmax::cpu::JS_ISA {
 
 // For a tile between its `read` and its `write`. Results replace the values.
-template <bool kByLane, bool kWithOptions>
+template <bool kByLane, bool kWithMask>
 struct StagedView : Strand {
-  static constexpr bool kRowPerLane = kByLane, kHasOptions = kWithOptions, kHasTail = false;
+  static constexpr bool kRowPerLane = kByLane, kHasMask = kWithMask, kHasTail = false;
 
   JS_INLINE StagedView(const Tile& tile, int index)
       : Strand(tile.strand<kRowPerLane>(index)),
@@ -33,7 +33,7 @@ struct StagedView : Strand {
 // For a tile that is_direct. Its tail is the last kLanes entries, and overlaps the vector before.
 template <class Format>
 struct DirectView : Strand {
-  static constexpr bool kRowPerLane = false, kHasOptions = false, kHasTail = true;
+  static constexpr bool kRowPerLane = false, kHasMask = false, kHasTail = true;
 
   JS_INLINE DirectView(const Tile& tile, int index)
       : Strand{index * tile.pitch, kLanes, tile.pitch / kLanes, lane_numbers(), kLanes},
@@ -67,11 +67,12 @@ JS_INLINE void visit_view(const Tile& tile, Visit visit) {
     return visit_format(tile.group.problem.rows.values.dtype,
                         [&](auto format) { visit(ViewType<DirectView<decltype(format)>>{}); });
   }
+  const bool has_mask = tile.group.plan.layout.keep;
   if (has_row_per_lane(tile.group.plan.schedule)) {
-    if (tile.has_options()) return visit(ViewType<StagedView<true, true>>{});
+    if (has_mask) return visit(ViewType<StagedView<true, true>>{});
     return visit(ViewType<StagedView<true, false>>{});
   }
-  if (tile.has_options()) return visit(ViewType<StagedView<false, true>>{});
+  if (has_mask) return visit(ViewType<StagedView<false, true>>{});
   return visit(ViewType<StagedView<false, false>>{});
 }
 
