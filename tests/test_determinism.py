@@ -9,7 +9,7 @@ import pytest
 
 import jax_softmax
 from support import assert_same_bits, random_values, run_on
-from support.checks import FUNCTIONS, over, random_labels
+from support.checks import FUNCTIONS, KERNELS, NATIVE, over, random_labels
 
 THREADS = 6
 
@@ -50,7 +50,7 @@ def assert_all_same_bits(results, expected):
         jax.tree.map(assert_same_bits, result, expected)
 
 
-@over(*FUNCTIONS, backends=("cpu", "cuda"))
+@over(*FUNCTIONS, backends=NATIVE)
 @pytest.mark.parametrize(
     ("shape", "axis"),
     [((3001, 37), 1), ((40, 4099), 1), ((4, 70001), 1), ((1, 2**20 + 1), 1), ((30001, 5), 0)],
@@ -64,7 +64,7 @@ def test_threads_and_repeats_give_identical_bits(name, backend, shape, axis):
         assert_all_same_bits(results, function(x))
 
 
-@over("softmax", backends=("cpu", "cuda", "ascend"))
+@over("softmax", backends=KERNELS)
 def test_threads_that_race_to_the_first_eager_call_agree_with_jit(name, backend):
     shape = (11, 173)
     function = value_and_gradient(name, backend, shape, 1)

@@ -73,7 +73,10 @@ class Tiling(NamedTuple):
 
 
 def expected_results(name, x, copies, axis, **options):
-    """The value and gradient at a pair of tiles. Copies within a row act as one larger logit."""
+    """The value, the gradient and its terms at a pair of tiles.
+
+    An entry's copies within a row act as one larger logit.
+    """
     merged = x.astype(np.float64) + np.log(copies)
     value = getattr(oracle, name)(merged, axis=axis, **options)
     if name == "softmax":
@@ -82,7 +85,11 @@ def expected_results(name, x, copies, axis, **options):
         value, cotangent = value - np.log(copies), x.astype(np.float64) * copies
     else:
         cotangent = np.ones(value.shape)
-    return value, oracle.gradients(name, merged, cotangent, axis=axis, **options)["x"] / copies
+    gradient, terms = (
+        pull_back(name, merged, cotangent, axis=axis, **options)["x"] / copies
+        for pull_back in (oracle.gradients, oracle.gradient_terms)
+    )
+    return value, gradient, terms
 
 
 def check_huge(name, backend, tiling, axis, dtype="bfloat16", *, masked=False):
@@ -95,7 +102,7 @@ def check_huge(name, backend, tiling, axis, dtype="bfloat16", *, masked=False):
     if name == "cross_entropy":
         options["labels"] = random_labels(pair.shape, axis).astype(np.int32)
     copies = 1.0 if rows_are_tiled else tiling.copies()
-    expected, expected_gradient = expected_results(name, pair, copies, axis, **options)
+    expected, exact, terms = expected_results(name, pair, copies, axis, **options)
 
     def forward(x, options):
         function = functools.partial(getattr(jax_softmax, name), axis=axis, backend=backend)
@@ -114,9 +121,8 @@ def check_huge(name, backend, tiling, axis, dtype="bfloat16", *, masked=False):
 
     gradient = run_on(backend, backward, x, options).block_until_ready()
     x.delete()
-    tiles = tuple(i for i in range(pair.ndim + 1) if i != tiling.along)
     for bound in tiling.fold(gradient):
-        assert_gradient_close(tiling.split(bound), tiling.split(expected_gradient), axis=tiles)
+        assert_gradient_close(bound, exact, terms=terms, axis=axis)
     gradient.delete()
 
 

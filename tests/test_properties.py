@@ -146,7 +146,10 @@ def calls(draw, name, most_entries):
 
 @over(*FUNCTIONS)
 def test_any_call_matches_float64(name, backend, for_all):
-    for_all(lambda most: calls(name, most), lambda call: check(name, backend, **call))
+    def test(call):
+        check(name, backend, **call)
+
+    for_all(lambda most: calls(name, most), test)
 
 
 @st.composite

@@ -9,9 +9,7 @@ import pytest
 
 import jax_softmax
 from support import assert_close, assert_gradient_close, oracle, random_mask, random_values, run_on
-from support.checks import DROP_INS, FUNCTIONS, over, random_labels
-
-NATIVE = ("cpu", "cuda")
+from support.checks import DROP_INS, FUNCTIONS, KERNELS, NATIVE, over, random_labels
 
 
 @over(*DROP_INS)
@@ -66,7 +64,7 @@ def test_complex_numbers_run_on_xla(name, backend):
     np.testing.assert_allclose(value, expected[name], rtol=2e-5)
 
 
-@over("softmax", backends=("cpu", "cuda", "ascend"))
+@over("softmax", backends=KERNELS)
 def test_a_named_backend_refuses_a_dtype_without_a_kernel(name, backend):
     with pytest.raises((TypeError, ValueError), match="complex64"):
         jax_softmax.softmax(np.ones(3, np.complex64), backend=backend)

@@ -10,7 +10,7 @@ import pytest
 
 import jax_softmax
 from support import DTYPES, assert_same_bits, random_values, run_on
-from support.checks import DROP_INS, FUNCTIONS, NORMALISERS, check, over
+from support.checks import DROP_INS, FUNCTIONS, KERNELS, NATIVE, NORMALISERS, check, over
 
 
 def assert_digits(actual, quoted, decimals):
@@ -44,7 +44,7 @@ def test_more_rows_than_a_grid_dimension_holds(name, backend, shape, axis):
     assert np.all(value == 0.5)
 
 
-@over("softmax", backends=("cpu", "cuda"))
+@over("softmax", backends=NATIVE)
 @pytest.mark.parametrize("options", [{}, {"block_size": 32}], ids=str)
 def test_more_slabs_than_a_grid_dimension_holds(name, backend, options):
     check(name, backend, random_values((68921, 3, 2)), axis=1, **options)
@@ -56,7 +56,7 @@ def test_zeros_in_rows_that_start_off_a_16_byte_boundary(name, backend):
     assert_digits(value, -10.326, 3)
 
 
-@over(*FUNCTIONS)
+@over(*FUNCTIONS, backends=KERNELS)
 @pytest.mark.parametrize("width", [13, 1001, 30523])
 def test_rows_at_every_alignment_keep_to_themselves(name, backend, width):
     # A neighbour's entry would dominate a low row, and a row's own edges dominate it.
@@ -110,7 +110,7 @@ def test_sums_of_many_equal_terms(name, backend, shape, dtype):
         assert np.all(value == 1 / shape[1])
 
 
-@over(*DROP_INS, backends=("cpu", "cuda", "xla"))
+@over(*DROP_INS, backends=(*NATIVE, "xla"))
 @pytest.mark.parametrize("axis", [1, 0])
 def test_rounding_does_not_grow_with_the_width(name, backend, axis):
     width = 2**20 + 3
@@ -170,7 +170,7 @@ def test_a_masked_value_stays_out_of_the_gradient(name, backend):
     assert_digits(gradients["x"], [0.25, -0.25, 0], 6)
 
 
-@over("softmax", backends=("cpu", "cuda"))
+@over("softmax", backends=NATIVE)
 @pytest.mark.parametrize("shape", [(33, 100), (2, 2**20)], ids=str)
 def test_a_replayed_loop_equals_eager_calls(name, backend, shape):
     def step(x):

@@ -6,7 +6,7 @@ import pytest
 
 import jax_softmax
 from support import assert_close, assert_gradient_close, oracle, random_mask, random_values, run_on
-from support.checks import check, over
+from support.checks import NATIVE, check, over
 
 X = random_values((3, 4, 5))
 
@@ -23,7 +23,7 @@ def test_keepdims(name, backend, axis):
     check(name, backend, X, axis=axis, keepdims=True, where=random_mask((4, 5)))
 
 
-@pytest.mark.backends("cpu", "cuda")
+@pytest.mark.backends(*NATIVE)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("return_sign", [False, True])
 def test_weights_and_signs(backend, dtype, return_sign):
@@ -40,7 +40,7 @@ def test_weights_and_signs(backend, dtype, return_sign):
         assert_close(result, np.log(total), log_form=True)
 
 
-@pytest.mark.backends("cpu", "cuda")
+@pytest.mark.backends(*NATIVE)
 def test_a_sign_without_weights(backend):
     a = np.float32([[1, 2], [-np.inf, -np.inf], [np.inf, 0], [np.nan, 0]])
     ours, theirs = (module.logsumexp(a, 1, return_sign=True) for module in (jax_softmax, jax.nn))
@@ -48,7 +48,7 @@ def test_a_sign_without_weights(backend):
     np.testing.assert_array_equal(ours[1], theirs[1], strict=True)
 
 
-@pytest.mark.backends("cpu", "cuda")
+@pytest.mark.backends(*NATIVE)
 def test_weights_have_a_gradient(backend):
     b = np.exp(random_values(X.shape, seed=1))
     d_a, d_b = jax.jit(jax.grad(lambda a, b: jax_softmax.logsumexp(a, b=b), (0, 1)))(X, b)

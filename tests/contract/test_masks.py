@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support import DTYPES, random_mask, random_values
+from support import random_mask, random_values
 from support.checks import DROP_INS, NORMALISERS, check, over
 
 SHAPE = (2, 3, 4, 19)
@@ -48,7 +48,7 @@ def test_a_mask_broadcast_along_every_other_axis(name, backend):
 
 
 @over(*DROP_INS)
-@pytest.mark.parametrize(("width", "dtype"), zip((9001, 6, 300), DTYPES, strict=True))
+@pytest.mark.parametrize(("width", "dtype"), [(9001, "float32"), (6, "float16"), (300, "bfloat16")])
 def test_garbage_behind_the_mask_is_ignored(name, backend, width, dtype):
     x, where = random_values((5, width), dtype), random_mask((5, width))
     where[1] = False

@@ -9,9 +9,8 @@ import pytest
 
 import jax_softmax
 from support import assert_same_bits, backend_of, custom_calls, random_mask, random_values
-from support.checks import NORMALISERS, over
+from support.checks import KERNELS, NATIVE, NORMALISERS, over
 
-NATIVE = ("cpu", "cuda")
 SCORES = (8, 12, 1024, 1024)
 LOGITS = (2048, 50257)
 
@@ -113,7 +112,7 @@ def test_the_loss_writes_nothing_of_the_logits_size_but_the_gradient(name, backe
     assert jax.eval_shape(step, x, arrays)[1].dtype == x.dtype
 
 
-@over("softmax", backends=(*NATIVE, "ascend"))
+@over("softmax", backends=KERNELS)
 @pytest.mark.parametrize(
     "options",
     [{}, {"axis": 1}, {"where": random_mask((5, 16)), "scale": 0.5, "causal": True}],

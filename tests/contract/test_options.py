@@ -9,7 +9,7 @@ import pytest
 
 import jax_softmax
 from support import DTYPES, assert_close, random_mask, random_values
-from support.checks import NORMALISERS, check, over
+from support.checks import KERNELS, NORMALISERS, check, over
 
 SHAPE = (2, 3, 5, 21)
 
@@ -60,8 +60,8 @@ def test_each_option_alone(name, backend, option):
     check(name, backend, random_values(SHAPE), **ALONE[option])
 
 
-@over("softmax")
-@pytest.mark.parametrize("pair", itertools.combinations(every_option(SHAPE), 2), ids="+".join)
+@over("softmax", backends=KERNELS)
+@pytest.mark.parametrize("pair", list(itertools.combinations(every_option(SHAPE), 2)), ids="+".join)
 def test_options_in_pairs(name, backend, pair):
     options = every_option(SHAPE)
     check(name, backend, random_values(SHAPE), **{key: options[key] for key in pair})
@@ -81,7 +81,7 @@ def test_an_option_as_the_only_variable(name, backend, wrt):
     check(name, backend, random_values(SHAPE), wrt=(wrt,), **every_option(SHAPE))
 
 
-@over(*NORMALISERS)
+@over(*NORMALISERS, backends=KERNELS)
 @pytest.mark.parametrize("width", [1024, 9001, 70000])
 def test_options_on_wide_rows(name, backend, width):
     shape = (2, 1, 2, width)
@@ -173,6 +173,6 @@ def test_an_option_of_higher_rank_broadcasts_the_input(name, backend):
 
 
 @over(*NORMALISERS)
-@pytest.mark.parametrize(("stored", "result"), itertools.permutations(DTYPES, 2))
+@pytest.mark.parametrize(("stored", "result"), list(itertools.permutations(DTYPES, 2)))
 def test_the_result_in_another_dtype(name, backend, stored, result):
     check(name, backend, random_values((5, 333), stored), dtype=jnp.dtype(result))

@@ -6,7 +6,7 @@ import pytest
 
 import jax_softmax
 from support import DTYPES, custom_calls, random_mask, random_values
-from support.checks import DROP_INS, FUNCTIONS, NORMALISERS, check, over
+from support.checks import DROP_INS, FUNCTIONS, KERNELS, NATIVE, NORMALISERS, check, over
 
 # Around vectors, warps, blocks and tiles, and the vocabularies of well-known models.
 WIDTHS = (15, 16, 17, 31, 33, 64, 127, 197, 256, 781, 1023, 1024, 1025, 4096, 4099, 8193)
@@ -18,7 +18,7 @@ def with_dtypes(cases):
     return [(case, DTYPES[index % len(DTYPES)]) for index, case in enumerate(cases)]
 
 
-@over(*FUNCTIONS)
+@over(*FUNCTIONS, backends=KERNELS)
 @pytest.mark.parametrize(("width", "dtype"), with_dtypes([*range(1, 10), *WIDTHS, *WIDE_WIDTHS]))
 def test_widths(name, backend, width, dtype):
     rows = 37 if width < 100 else 3
@@ -31,7 +31,7 @@ def test_1823_by_781(name, backend, dtype):
     check(name, backend, random_values((1823, 781), dtype))
 
 
-@over(*FUNCTIONS, backends=("cpu", "cuda", "xla"))
+@over(*FUNCTIONS, backends=(*NATIVE, "xla"))
 @pytest.mark.parametrize("shape", [(70001, 3), (1, 2**21 + 1), (300, 4100)], ids=str)
 def test_inputs_that_many_threads_share(name, backend, shape):
     check(name, backend, random_values(shape))
@@ -47,7 +47,7 @@ def test_axes(name, backend, axis, dtype):
     check(name, backend, random_values((2, 3, 4, 5), dtype), axis=axis)
 
 
-@over(*FUNCTIONS)
+@over(*FUNCTIONS, backends=KERNELS)
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     with_dtypes([(3, 700, 2), (2, 21, 33), (1, 130, 64), (2, 5003, 3), (3, 1, 7), (5, 9, 1)]),
@@ -72,7 +72,7 @@ def test_a_reduction_over_no_axes_sees_rows_of_one(name, backend, shape, axis):
     np.testing.assert_array_equal(actual, expected.astype(np.float32), strict=True)
 
 
-@over(*NORMALISERS)
+@over(*NORMALISERS, backends=KERNELS)
 @pytest.mark.parametrize(
     ("block_size", "dtype"), with_dtypes([32, 64, 128, 256, 512, 1024]), ids=str
 )

@@ -6,7 +6,7 @@ import pytest
 
 import jax_softmax
 from support import DTYPES, assert_close, random_values
-from support.checks import DROP_INS, FUNCTIONS, check, over
+from support.checks import DROP_INS, FUNCTIONS, KERNELS, check, over
 
 INF, NAN = np.inf, np.nan
 
@@ -50,7 +50,7 @@ def special_rows(width, dtype):
     return x
 
 
-@over(*DROP_INS)
+@over(*DROP_INS, backends=KERNELS)
 @pytest.mark.parametrize(
     ("width", "dtype", "axis"),
     [

@@ -15,8 +15,11 @@ NORMALISERS = ("softmax", "log_softmax")
 DROP_INS = (*NORMALISERS, "logsumexp")
 FUNCTIONS = (*DROP_INS, "cross_entropy")
 
+NATIVE = ("cpu", "cuda")
+KERNELS = (*NATIVE, "ascend")
 
-def over(*names, backends=("cpu", "cuda", "ascend", "xla")):
+
+def over(*names, backends=(*KERNELS, "xla")):
     """Runs a test for each function `name` on each `backend` that has it."""
     pairs = [(n, b) for n in names for b in backends if b != "ascend" or n in NORMALISERS]
     return pytest.mark.parametrize(("name", "backend"), pairs, indirect=["backend"])

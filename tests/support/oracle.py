@@ -50,9 +50,10 @@ class _Rows:
 
         peak = np.max(self.logits, axis, keepdims=True, where=keep, initial=-np.inf)
         shift = np.where(np.isfinite(peak), peak, 0)
-        log_sum = np.log(self.sum(np.exp(self.logits - shift)))
-        self.lse = shift + log_sum
-        log_p = np.where(np.isfinite(peak), (self.logits - shift) - log_sum, np.nan)
+        self.shifted = self.logits - shift
+        self.log_sum = np.log(self.sum(np.exp(self.shifted)))
+        self.lse = shift + self.log_sum
+        log_p = np.where(np.isfinite(peak), self.shifted - self.log_sum, np.nan)
         self.log_probabilities = np.where(keep, log_p, -np.inf)
         self.probabilities = np.exp(self.log_probabilities)
 
@@ -97,12 +98,13 @@ class _Loss(_Rows):
 
     def terms(self):
         """What the loss adds up. A term of weight 0 is left out, since 0 * inf is NaN."""
-        masked_logits = np.where(self.keep, self.logits, -np.inf)
+        # The shift cancels from the first three, where at 1e38 it would swamp even float64.
+        masked_logits = np.where(self.keep, self.shifted, -np.inf)
         picked = np.sum(masked_logits, self.axis, keepdims=True, where=self.is_label)
         weighted = [
-            (1.0, np.where(self.valid, self.lse, np.nan)),
+            (1.0, np.where(self.valid, self.log_sum, np.nan)),
             (self.smoothing - 1, picked),
-            (-self.smoothing, self.sum(self.logits) / self.count),
+            (-self.smoothing, self.sum(self.shifted) / self.count),
             (self.z_loss, self.lse**2),
         ]
         return [np.where(self.ignored, 0, weight * term) for weight, term in weighted if weight]
