@@ -6,6 +6,7 @@ needs PyTorch. The few C calls below see both frameworks alike, and stay attache
 
 import contextlib
 import ctypes
+import functools
 import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -49,7 +50,7 @@ def _load_cupti() -> ctypes.CDLL:
 
 
 class Recorder:
-    """Records the first GPU's work. Make one for the process, after JAX has started that GPU."""
+    """Records the first GPU's work, once JAX has started that GPU."""
 
     def __init__(self) -> None:
         self._cupti = _load_cupti()
@@ -106,3 +107,9 @@ class Recorder:
             if activity.kind in _KINDS:
                 self._activities.append(activity)
         self._free_addresses.append(address)
+
+
+@functools.cache
+def recorder() -> Recorder:
+    """The process's one recorder. It is never freed, since CUPTI may still hold its buffers."""
+    return Recorder()

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from benchmarks.cupti import Recorder
+from benchmarks import cupti
 from benchmarks.timing import Clock, KernelClock, WallClock
 
 _EAGER_BATCH = 50
@@ -25,7 +25,7 @@ class Machine:
         self.backend = "ascend" if ascend else self._jax_place
         self.cores = _usable_cores()
         self.torch_device = _ascend_device() if ascend else _torch_device(self._jax_place)
-        self._recorder = Recorder() if self.backend == "cuda" else None
+        self._recorder = cupti.recorder() if self.backend == "cuda" else None
         self.eager_clock: Clock = WallClock(jax.block_until_ready, _EAGER_BATCH)
         self.clock: Clock = KernelClock(self._recorder) if self._recorder else WallClock(self._wait)
 
@@ -38,6 +38,8 @@ class Machine:
             "backend": self.backend,
             "device": self._device_name(),
             "cores": self.cores,
+            # On a busy machine PyTorch's spinning threads can lose a hundredfold.
+            "load": round(os.getloadavg()[0], 1),
             "l2_bytes": self._recorder.l2_bytes() if self._recorder else None,
             "versions": versions,
         }

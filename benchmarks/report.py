@@ -27,7 +27,9 @@ def literal(text: str) -> str:
 
 def heading(run: Run) -> str:
     machine = run.machine
-    clock = "kernel time" if machine["backend"] == "cuda" else "wall time"
+    clock = "kernel time"
+    if machine["backend"] != "cuda":
+        clock = f"wall time, with a load average of {machine['load']:.1f} at the start"
     versions = ", ".join(f"{package} {version}" for package, version in machine["versions"].items())
     lines = [
         f"- Machine: {literal(machine['device'])}, {machine['cores']} CPU cores; {clock}",

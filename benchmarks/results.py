@@ -85,4 +85,4 @@ class Run:
 
 def _read_result(row: dict[str, Any]) -> Result:
     case = Case(**row["case"] | {"shape": tuple(row["case"]["shape"])})
-    return Result(**row | {"case": case})
+    return Result(case, row["moved_bytes"], row["peers"])

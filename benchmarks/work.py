@@ -77,9 +77,10 @@ def _widened(x: Array) -> Array:
 
 def _attention_weights(case: Case) -> Work:
     scale = 0.125
+    triangle = functools.partial(jnp.tri, case.shape[-2], case.width, dtype=bool)
 
     def operands(noise: Noise) -> tuple[Array, ...]:
-        return noise.logits(case), jnp.tri(*case.shape[-2:], dtype=bool)
+        return noise.logits(case), triangle()
 
     def ours(x: Array, mask: Array) -> Array:
         if case.op == "scale_causal":
@@ -88,7 +89,7 @@ def _attention_weights(case: Case) -> Work:
 
     def stock(x: Array, mask: Array) -> Array:
         if case.op == "scale_causal":
-            mask = jnp.tri(*mask.shape, dtype=bool)
+            mask = triangle()
         return jax.nn.softmax(jnp.where(mask, _widened(x) * scale, -jnp.inf)).astype(x.dtype)
 
     return Work(operands, ours, stock, "by_entry", 2 * case.elements)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks.cupti import Activity, Recorder
+from benchmarks import cupti
 from benchmarks.timing import KernelClock, WallClock
 
 KERNEL, MEMSET = 10, 2
@@ -15,7 +15,7 @@ class FakeRecorder:
         self.pending, self.now = [], 1
 
     def launch(self, kind, microseconds):
-        self.pending.append(Activity(kind, self.now, self.now + 1000 * microseconds))
+        self.pending.append(cupti.Activity(kind, self.now, self.now + 1000 * microseconds))
         self.now += 10**9
 
     def drain(self):
@@ -54,7 +54,7 @@ def test_a_call_with_no_gpu_work_is_an_error():
 @pytest.mark.gpu
 def test_cupti_sees_kernels_and_copies():
     x = jnp.ones(2**26)
-    clock = KernelClock(Recorder())
+    clock = KernelClock(cupti.recorder())
     for function in jax.jit(jnp.negative), jax.jit(jnp.copy):
         with clock.running():
             microseconds = clock.microseconds(lambda function=function: function(x))

@@ -17,6 +17,7 @@ def made_up_run(regimes, figures, backend="cuda", dtypes=("bfloat16", "float32")
         "backend": backend,
         "device": "Made up",
         "cores": 1,
+        "load": 0,
         "l2_bytes": 50 << 20,
         "versions": {"a": 1},
     }
