@@ -1,7 +1,6 @@
 """Checks the public functions' arguments, and puts them in the form that the kernels take."""
 
 import math
-import numbers
 import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_softmax._axes import without
 from jax_softmax._backends.choice import KERNEL_DTYPES
 from jax_softmax._backends.xla import arithmetic_dtype
 from jax_softmax._mesh import Arrays
@@ -42,10 +42,10 @@ def as_indices(name: str, value: Any) -> Any:
     """Saturates wide integers from the host, which JAX would wrap around."""
     if type(value) is int:
         return np.int32(min(max(value, -INDEX_LIMIT - 1), INDEX_LIMIT))
-    if isinstance(value, np.ndarray | np.generic) and value.dtype in (np.int64, np.uint64):
-        if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
-            lowest = 0 if value.dtype == np.uint64 else -INDEX_LIMIT - 1
-            return np.clip(value, lowest, INDEX_LIMIT).astype(np.int32)
+    is_wide = isinstance(value, np.ndarray | np.generic) and value.dtype in (np.int64, np.uint64)
+    if is_wide and jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype:
+        lowest = 0 if value.dtype == np.uint64 else -INDEX_LIMIT - 1
+        return np.clip(value, lowest, INDEX_LIMIT).astype(np.int32)
     return as_array(name, value)
 
 
@@ -54,7 +54,15 @@ def static_axis(axis: Axis) -> tuple[int, ...] | None:
         return (axis,)
     if axis is None:
         return None
-    return tuple(map(operator.index, axis if np.iterable(axis) else (axis,)))  # type: ignore
+    numbers: Any = axis if np.iterable(axis) else (axis,)
+    return tuple(static_integer("axis", number) for number in numbers)
+
+
+def static_integer(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer known at trace time, not {value!r}") from None
 
 
 def static_axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
@@ -67,7 +75,7 @@ def check_block_size(block_size: int | None) -> int:
     """0 stands for None."""
     if block_size is None:
         return 0
-    if not isinstance(block_size, numbers.Integral) or block_size not in BLOCK_SIZES:
+    if not isinstance(block_size, int | np.integer) or block_size not in BLOCK_SIZES:
         raise ValueError(f"block_size must be a power of two from 32 to 1024, not {block_size!r}")
     return int(block_size)
 
@@ -76,7 +84,7 @@ def check_softcap(softcap: float | None) -> float:
     """0 stands for None."""
     if softcap is None:
         return 0.0
-    if isinstance(softcap, jax.core.Tracer) or isinstance(softcap, str) or np.ndim(softcap):
+    if isinstance(softcap, jax.core.Tracer | str) or np.ndim(softcap):
         raise TypeError(f"softcap must be a number known at trace time, not {softcap!r}")
     # Both the cap and its inverse must be normal float32 numbers.
     if not 2.0**-126 <= float(softcap) <= 2.0**126:
@@ -182,10 +190,6 @@ def joint_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...] | Non
         return jnp.broadcast_shapes(a, b)
     except (ValueError, TypeError):  # The latter for symbolic shapes.
         return None
-
-
-def without(shape: tuple[int, ...], axes: Sequence[int]) -> tuple[int, ...]:
-    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
 
 
 def with_rank(array: jax.Array, rank: int) -> jax.Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,14 @@ if TYPE_CHECKING:
     from jax_softmax._rows import RowKernel
 
 
+def without(shape: Sequence[Any], axes: Sequence[int]) -> tuple[Any, ...]:
+    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
 def extents(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, int, int]:
     """The input as the kernels see it: [outer, width, inner]."""
     stop = _stop(len(shape), axes)
-    outer = math.prod(size for axis, size in enumerate(shape[:stop]) if axis not in axes)
+    outer = math.prod(without(shape[:stop], axes))
     return outer, math.prod(shape[axis] for axis in axes), math.prod(shape[stop:])
 
 

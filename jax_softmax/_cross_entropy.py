@@ -1,7 +1,6 @@
 """cross_entropy."""
 
 import functools
-import operator
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_softmax import _arguments as arguments
 from jax_softmax._arguments import Axis, AxisName
-from jax_softmax._axes import merge_axes
+from jax_softmax._axes import merge_axes, without
 from jax_softmax._backends.choice import forced_schedule, requested_backend
 from jax_softmax._differentiation import differentiable
 from jax_softmax._mesh import Arrays, shard_together, vary_over
@@ -54,7 +53,7 @@ def cross_entropy(
     """
     options = _Options(
         arguments.static_axis(axis),
-        None if ignore_index is None else operator.index(ignore_index),
+        None if ignore_index is None else arguments.static_integer("ignore_index", ignore_index),
         arguments.check_softcap(softcap),
         arguments.static_axis_names(axis_name),
         requested_backend(backend, "cross_entropy", has_ascend_kernel=False),
@@ -146,7 +145,7 @@ def _class_operands(
     shape, row_mask = jnp.shape(logits), None
     if where is not None:
         where, own_axes = arguments.as_mask(where), arguments.canonical_axes(axis, len(shape))
-        rows = arguments.without(shape, own_axes)
+        rows = without(shape, own_axes)
         if where.ndim == len(rows) and arguments.joint_shape(rows, where.shape) == rows:
             where, row_mask = None, where
     operands = arguments.row_operands(logits, where, scale=scale)

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
-from jax.extend.core import Primitive, unmapped_aval
-from jax.interpreters import ad, batching, mlir, xla
+from jax.extend.core import JaxprEqn, Primitive, unmapped_aval
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from jax_softmax._backends import choice
 from jax_softmax._mesh import Arrays, Placement, Types, on_each_shard, vary_together
@@ -55,6 +55,10 @@ class Kernel:
 
     def batched(self) -> Self:
         """The same computation on operands with one more leading axis."""
+        return self
+
+    def without(self, unused: frozenset[str]) -> Self:
+        """A kernel that may leave out the `unused` results."""
         return self
 
     def pinned(self, results: Arrays) -> Arrays:
@@ -178,6 +182,17 @@ def _batch(
     return list(wider(operands).values()), [0] * len(kernel.results)
 
 
+def _drop_unused(used: Sequence[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    if not any(used):
+        return [False] * len(equation.invars), None
+    kernel = equation.params["kernel"]
+    variables, is_used = _named(kernel.results, equation.outvars), _named(kernel.results, used)
+    kernel = kernel.without(frozenset(name for name in is_used if not is_used[name]))
+    outvars = [variables[name] for name in kernel.results]
+    narrowed = equation.replace(outvars=outvars, params=equation.params | {"kernel": kernel})
+    return [True] * len(equation.invars), narrowed
+
+
 def _lower(
     platform: str | None,
     ctx: mlir.LoweringRuleContext,
@@ -207,5 +222,6 @@ kernel_p.def_abstract_eval(_abstract_eval)
 ad.primitive_jvps[kernel_p] = _jvp
 ad.primitive_transposes[kernel_p] = _transpose
 batching.fancy_primitive_batchers[kernel_p] = _batch
+partial_eval.dce_rules[kernel_p] = _drop_unused
 for _platform in (None, *choice.NATIVE_PLATFORMS):
     mlir.register_lowering(kernel_p, functools.partial(_lower, _platform), platform=_platform)

@@ -72,6 +72,11 @@ class RowKernel(Kernel):
     def batched(self) -> Self:
         return self.but(axes=tuple(axis + 1 for axis in self.axes))
 
+    def without(self, unused: frozenset[str]) -> Self:
+        if not self.gives_gradient:
+            return self
+        return self.but(outputs=tuple(name for name in self.outputs if name not in unused))
+
     def pinned(self, results: Arrays) -> Arrays:
         # `exp_sum` is relative to `max`, which a kernel may leave below the true maximum.
         return {"max": results["max"]} if "max" in results else {}

@@ -19,7 +19,8 @@ def merge_across_devices(summary: Arrays, axis_names: tuple[Hashable, ...]) -> A
 
 
 def merge_along(summary: Arrays, axis: int) -> Arrays:
-    return _merge(summary, *(functools.partial(f, axis=axis) for f in (jnp.max, jnp.sum)))
+    reducers = (functools.partial(f, axis=axis, keepdims=True) for f in (jnp.max, jnp.sum))
+    return {name: field.squeeze(axis) for name, field in _merge(summary, *reducers).items()}
 
 
 def _merge(summary: Arrays, largest: _Reduce, add_up: _Reduce) -> Arrays:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_softmax import _extension
-from jax_softmax._axes import extents, with_one_axis
+from jax_softmax._axes import extents, with_one_axis, without
 from jax_softmax._backends import choice, xla
 from jax_softmax._backends.custom_call import custom_call
 from jax_softmax._mesh import Arrays, Placement, Types
@@ -37,7 +37,6 @@ _OPERAND_ORDER = (
     *("values", "cotangent", "where", "scale", "bias", "lengths", "logits", "labels"),
     *("max", "exp_sum", "total", "d_log_sum", "d_total", "d_picked"),
 )
-_POSITIONS = ("lengths", "labels")
 _MAX_BROADCAST_SWITCHES = 6
 _MAX_SCRATCH_WORDS = 4096
 _SMALLEST_PIECE = 1024  # Its summary is then under 1% of its bytes.
@@ -54,8 +53,8 @@ def run(kernel: RowKernel, operands: Arrays, placement: Placement) -> Arrays:
         return on_device(kernel, operands)
 
     # The row continues on other devices of an Explicit mesh.
-    start = jax.lax.axis_index(names) * extents(operands["values"].shape, kernel.axes)[1]
-    operands = operands | {name: operands[name] - start for name in _POSITIONS if name in operands}
+    width = extents(operands["values"].shape, kernel.axes)[1]
+    operands = _within_piece(operands, jax.lax.axis_index(names), width)
     if kernel.phase == "summarise":
         return merge_across_devices(on_device(kernel, operands), names)
     if kernel.phase == "whole":
@@ -99,21 +98,25 @@ def _in_pieces(kernel: RowKernel, operands: Arrays, placement: Placement) -> Arr
     count = 1 if kernel.phase == "whole" else _piece_count(shape[axis], placement.auto_devices)
     if count == 1:
         return _call(kernel, operands, placement)
-    piece = shape[axis] // count
-    starts = jnp.expand_dims(
-        jnp.arange(count, dtype=jnp.int32) * piece, range(1, len(shape) - axis + 1)
-    )
+    width = shape[axis] // count
 
-    def cut(name: str, array: jax.Array) -> jax.Array:
-        own = (1, 1) if array.shape[axis] == 1 else (count, piece)
-        array = array.reshape(array.shape[:axis] + own + array.shape[axis + 1 :])
-        return jax.lax.sub(*jnp.broadcast_arrays(array, starts)) if name in _POSITIONS else array
+    def cut(array: jax.Array) -> jax.Array:
+        own = (1, 1) if array.shape[axis] == 1 else (count, width)
+        return array.reshape(array.shape[:axis] + own + array.shape[axis + 1 :])
 
-    pieces = {name: cut(name, array) for name, array in operands.items()}
+    numbers_shape = [count if at == axis else 1 for at in range(len(shape) + 1)]
+    numbers = jax.lax.broadcasted_iota(jnp.int32, numbers_shape, axis)
+    pieces = _within_piece(jax.tree.map(cut, operands), numbers, width)
     results = _call(kernel.but(axes=(axis + 1,)), pieces, placement)
     if kernel.phase == "summarise":
         return merge_along(results, axis)
     return {"values": results["values"].reshape(shape)}
+
+
+def _within_piece(operands: Arrays, number: jax.Array, width: int) -> Arrays:
+    """Makes positions in the row count from the start of the piece with that `number`."""
+    positions = operands.keys() & {"lengths", "labels"}
+    return operands | {name: operands[name] - number * width for name in sorted(positions)}
 
 
 def _piece_count(width: Any, devices: int) -> int:
@@ -127,17 +130,16 @@ def _piece_count(width: Any, devices: int) -> int:
 
 def _call(kernel: RowKernel, operands: Arrays, placement: Placement) -> Arrays:
     (axis,) = kernel.axes
-    values = operands["values"]
+    values, devices = operands["values"], placement.auto_devices
     if kernel.op == "loss":
         operands = _absent_loss_operands(kernel, values.ndim) | operands
-    names = [name for name in _OPERAND_ORDER if name in operands]
-    batch, width = values.shape[:axis] + values.shape[axis + 1 :], values.shape[axis]
-    arrays = [jnp.moveaxis(operands[name], axis, -1) for name in names]
-    arrays = [
-        _with_batch(array, batch, placement.auto_devices if name in kernel.broadcast else None)
-        for name, array in zip(names, arrays, strict=True)
-    ]
+    arrays = {
+        name: _expand_batch(operands[name], values.shape, axis, name in kernel.broadcast, devices)
+        for name in _OPERAND_ORDER
+        if name in operands and (name != "logits" or kernel.softcap)
+    }
 
+    batch, width = without(values.shape, kernel.axes), values.shape[axis]
     if kernel.phase == "summarise":
         outputs = _SUMMARY_FIELDS[kernel.op]
         types = [jax.ShapeDtypeStruct((*batch, 1), jnp.float32)] * len(outputs)
@@ -147,50 +149,65 @@ def _call(kernel: RowKernel, operands: Arrays, placement: Placement) -> Arrays:
     if words != 0:
         types.append(jax.ShapeDtypeStruct((*batch, words), jnp.float32))
 
-    # Even a program for one device can be exported, and then called on sharded arrays.
-    can_split = placement.auto_devices > 1 or all(array.shape[:-1] == batch for array in arrays)
-    layout = (*range(axis), len(batch), *range(axis, len(batch)))
+    # The handlers want the reduced axis last in shape, and in its own place in memory. A transpose
+    # and a layout say that so that XLA can shard it, but XLA:CPU then copies the result. A reshape
+    # moves nothing anywhere. It must not be sharded, which can happen even to a program for one
+    # device, once exported; nor must a broadcast operand with a single copy.
+    if devices > 1:
+        move, layout = jnp.moveaxis, (*range(axis), len(batch), *range(axis, len(batch)))
+        can_shard = True
+    else:
+        move, layout = _move_in_shape_only, tuple(range(values.ndim))
+        can_shard = axis == len(batch) and all(a.shape[:-1] == batch for a in arrays.values())
     results = custom_call(
         TARGET,
-        arrays,
+        [move(array, axis, len(batch)) for array in arrays.values()],
         types,
-        batch_rank=len(batch) if can_split else 0,
+        batch_rank=len(batch) if can_shard else 0,
         operand_layouts=[layout] * len(arrays),
         result_layouts=[layout] * len(types),
         op=kernel.op,
         phase=kernel.phase,
-        operands=",".join(names),
+        operands=",".join(arrays),
         axis=np.int64(axis),
         softcap=np.float32(kernel.softcap),
         block_size=np.int64(kernel.block_size),
         schedule=kernel.schedule,
     )
     named = dict(zip(outputs, results, strict=False))
-    return {name: jnp.moveaxis(named[name], -1, axis) for name in kernel.outputs}
+    return {name: move(named[name], len(batch), axis) for name in kernel.outputs}
+
+
+def _move_in_shape_only(array: Any, source: Any, destination: Any) -> jax.Array:
+    shape = list(array.shape)
+    shape.insert(destination, shape.pop(source))
+    return array.reshape(shape)
 
 
 def _absent_loss_operands(kernel: RowKernel, rank: int) -> Arrays:
-    """The handlers always take these; logsumexp and a loss without smoothing have no use for some."""
+    """The handlers always take these, though logsumexp and an unsmoothed loss need not."""
     absent = {"labels": jnp.full((1,) * rank, -1, jnp.int32)}
     if kernel.phase == "finish":
         absent |= dict.fromkeys(("d_total", "d_picked"), jnp.zeros((1,) * rank, jnp.float32))
     return absent
 
 
-def _with_batch(array: jax.Array, batch: tuple[int, ...], devices: int | None) -> jax.Array:
-    """Expands the batch axes in full, or for a broadcast operand to a copy for each of `devices`.
+def _expand_batch(
+    array: jax.Array, shape: tuple[int, ...], axis: int, may_broadcast: bool, devices: int
+) -> jax.Array:
+    """Expands the batch axes in full, or if the handlers can broadcast, to one copy a device.
 
     XLA cuts a broadcast axis as it cuts the input's, so each shard needs a copy of its own.
     """
-    sizes = list(zip(array.shape[:-1], batch, strict=True))
-    is_broadcast = [own != full for own, full in sizes if full != 1]
+    shape = (*shape[:axis], array.shape[axis], *shape[axis + 1 :])
+    sizes = list(zip(array.shape, shape, strict=True))
+    is_broadcast = [own != full for own, full in without(sizes, [axis]) if full != 1]
     switches = sum(a != b for a, b in itertools.pairwise(is_broadcast))
-    # Crossing the reduced axis may count as one more.
-    if devices is not None and switches < _MAX_BROADCAST_SWITCHES:
-        batch = tuple(
+    if may_broadcast and switches + 1 <= _MAX_BROADCAST_SWITCHES:  # The reduced axis may add one.
+        shape = tuple(
             own if own == full else jax.core.min_dim(full, devices) for own, full in sizes
         )
-    return jnp.broadcast_to(array, (*batch, array.shape[-1]))
+    return jnp.broadcast_to(array, shape)
 
 
 def _scratch_words(kernel: RowKernel, width: Any, dtype: jnp.dtype) -> Any:
