@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 from huggingface_hub import snapshot_download
@@ -22,21 +23,25 @@ REQUIRED_SETTINGS = {
 }
 
 
-def load(model: str) -> tuple[Params, Config, Tokenizer]:
-    """`model` is a folder that holds FILES, or a repository on the Hugging Face hub."""
+def load(model: str) -> tuple[Params, Config, Any]:
+    """The parameters, configuration and tokenizer in a folder, or in a repository on the hub."""
     folder = Path(model) if Path(model).is_dir() else _download(model)
     if missing := [name for name in FILES if not (folder / name).is_file()]:
         raise ValueError(f"{model} has no {', '.join(missing)}")
     config = _read_config(folder / "config.json")
     params = _read_params(folder / "model.safetensors", config)
-    return params, config, Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    # From version 1 of the library, only a compiled tokenizer can encode and decode.
+    return params, config, tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def _download(repository: str) -> Path:
     try:
         return Path(snapshot_download(repository, allow_patterns=list(FILES)))
     except (OSError, ValueError) as error:
-        raise OSError(f"{repository} is not a folder, and downloading it failed: {error}") from error
+        raise OSError(
+            f"{repository} is not a folder, and downloading it failed: {error}"
+        ) from error
 
 
 def _read_config(path: Path) -> Config:

@@ -60,7 +60,9 @@ def main() -> None:
         )[:, 0]
 
     empty = jnp.sum(lengths[:, None] <= jnp.arange(0, capacity, capacity // partitions))
-    print(f"Lengths {lengths.tolist()}: {empty} of {len(lengths) * partitions} partitions are empty")
+    print(
+        f"Lengths {lengths.tolist()}: {empty} of {len(lengths) * partitions} partitions are empty"
+    )
     print(f"Largest difference from unsplit attention: {jnp.abs(split - unsplit).max():.1e}")
 
 

@@ -71,7 +71,11 @@ def splitk_reduce(
       backend: "auto", "cuda", "cpu" or "xla". None reads JAX_SOFTMAX_BACKEND.
     """
     options = _options("splitk_reduce", use_exp2, normalized, dtype, backend)
-    arrays = as_array("partials", partials), as_array("qk_max", qk_max), as_array("exp_sum", exp_sum)
+    arrays = (
+        as_array("partials", partials),
+        as_array("qk_max", qk_max),
+        as_array("exp_sum", exp_sum),
+    )
     output, lse = _merge(options, *arrays)
     return (output, lse) if return_lse else output
 

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from jax_softmax._backends.custom_call import Layout, custom_call
-from jax_softmax._mesh import Arrays, Placement
+from jax_softmax._backends.native import _move_in_shape_only
+from jax_softmax._mesh import Arrays, Placement, Types
 from jax_softmax._primitive import Kernel
 
 _INPUTS = ("partials", "qk_max", "exp_sum")
 _COTANGENTS = ("d_output", "d_lse")
-_WITH_DEPTH = ("partials", "output", "d_output")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class MergeKernel(Kernel):
         return dataclasses.replace(self, axis=self.axis + 1)
 
     def define(self, operands: Arrays) -> Arrays:
-        """Empty partitions are replaced before any arithmetic, so no derivative meets their NaNs."""
+        """Replaces what empty partitions hold first, so that no derivative meets their NaNs."""
         exp, log = (jnp.exp2, jnp.log2) if self.use_exp2 else (jnp.exp, jnp.log)
         qk_max = operands["qk_max"]
         if "exp_sum" in operands:
@@ -59,7 +59,12 @@ class MergeKernel(Kernel):
         }
 
     def native(self, operands: Arrays, placement: Placement) -> Arrays:
-        return _call("jax_softmax_merge_v1", self, self, operands)
+        return _call("jax_softmax_merge_v1", self, self, operands, placement)
+
+    def describe(self, types: Types, backend: str) -> tuple[str, str]:
+        if types["qk_max"].size == 0:
+            return "none", "There are no rows."
+        return "merge", "One kernel weighs the partitions and sums them."
 
     # With these two it is also an `Op`.
 
@@ -94,41 +99,46 @@ class _MergeGradKernel(Kernel):
         return gradients
 
     def native(self, operands: Arrays, placement: Placement) -> Arrays:
-        return _call("jax_softmax_merge_grad_v1", self, self.merge, operands)
+        return _call("jax_softmax_merge_grad_v1", self, self.merge, operands, placement)
 
 
-def _call(target: str, kernel: Kernel, merge: MergeKernel, operands: Arrays) -> Arrays:
-    """XLA splits only leading axes, so the partitions go behind the batch axes.
-
-    Their layout keeps them first in memory, which turns those transposes into no work.
-    """
+def _call(
+    target: str, kernel: Kernel, merge: MergeKernel, operands: Arrays, placement: Placement
+) -> Arrays:
+    """The handlers want the partitions first in memory, and behind the batch axes in shape."""
     if operands["qk_max"].size == 0:
         return kernel.define(operands)
     batch_rank = operands["partials"].ndim - 2
+    can_shard = placement.auto_devices > 1
+    move = jnp.moveaxis if can_shard else _move_in_shape_only
 
     def to_handler(name: str, array: jax.Array) -> jax.Array:
-        return jnp.moveaxis(array, merge.axis, batch_rank) if name in _INPUTS else array
+        if name not in _INPUTS:
+            return array
+        return move(jnp.moveaxis(array, merge.axis, 0), 0, batch_rank)
 
     def from_handler(name: str, array: jax.Array) -> jax.Array:
-        return jnp.moveaxis(array, batch_rank, merge.axis) if name in _INPUTS else array
+        if name not in _INPUTS:
+            return array
+        return jnp.moveaxis(move(array, batch_rank, 0), 0, merge.axis)
 
-    def layout(name: str) -> Layout:
-        partitions = (batch_rank,) if name in _INPUTS else ()
-        depth = (batch_rank + len(partitions),) if name in _WITH_DEPTH else ()
-        return (*partitions, *range(batch_rank), *depth)
+    def layout(name: str, rank: int) -> Layout:
+        if name not in _INPUTS or not can_shard:
+            return tuple(range(rank))
+        return (batch_rank, *range(batch_rank), *range(batch_rank + 1, rank))
 
-    def result_types(operands: Arrays) -> list[jax.Array]:
-        results = kernel.define(operands)
-        return [to_handler(name, results[name]) for name in kernel.results]
+    def defined_results(operands: Arrays) -> Arrays:
+        return {name: to_handler(name, array) for name, array in kernel.define(operands).items()}
 
-    names = [name for name in (*_COTANGENTS, *_INPUTS) if name in operands]
+    arrays = {n: to_handler(n, operands[n]) for n in (*_COTANGENTS, *_INPUTS) if n in operands}
+    types = jax.eval_shape(defined_results, operands)
     results = custom_call(
         target,
-        [to_handler(name, operands[name]) for name in names],
-        jax.eval_shape(result_types, operands),
-        batch_rank=batch_rank,
-        operand_layouts=[layout(name) for name in names],
-        result_layouts=[layout(name) for name in kernel.results],
+        list(arrays.values()),
+        [types[name] for name in kernel.results],
+        batch_rank=batch_rank if can_shard else 0,
+        operand_layouts=[layout(name, array.ndim) for name, array in arrays.items()],
+        result_layouts=[layout(name, types[name].ndim) for name in kernel.results],
         use_exp2=merge.use_exp2,
         normalized=merge.normalized,
     )

@@ -1,0 +1,193 @@
+"""The GPT-2 example, on jax_softmax beside stock JAX."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import gpt2
+import gpt2_model
+from gpt2_model import OURS, STOCK, Config
+from support import assert_close, assert_gradient_close, backend_of, custom_calls, random_values
+
+TINY = Config(vocabulary=301, context=16, width=16, heads=2, layers=2)
+TOKENS = np.random.default_rng(0).integers(TINY.vocabulary, size=(2, 9), dtype=np.int32)
+# Far from the usual small weights, under which attention is uniform and hides its mistakes.
+PARAMS = {
+    name: random_values(shape, seed=seed, spread=0.4)
+    for seed, (name, shape) in enumerate(gpt2_model.parameter_shapes(TINY).items())
+}
+REPOSITORY = "distilbert/distilgpt2"
+
+
+@pytest.fixture(autouse=True)
+def exact_products():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def ops_on(backend):
+    return gpt2_model.Ops(
+        lambda *args, **options: OURS.softmax(*args, **options, backend=backend),
+        lambda *args: OURS.cross_entropy(*args, backend=backend),
+    )
+
+
+def flatten(params):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(params)])
+
+
+def test_probabilities_equal_stock(backend):
+    def lower(ops):
+        return gpt2_model.next_token_probabilities.lower(PARAMS, TOKENS, TINY, ops, temperature=0.7)
+
+    ours, stock = lower(ops_on(backend)), lower(STOCK)
+    assert backend_of(ours) == ("ascend" if backend == "ascend" else "native")
+    assert backend_of(stock) == "xla"
+    assert_close(*(x.compile()(PARAMS, TOKENS, temperature=0.7) for x in (ours, stock)))
+
+
+@pytest.mark.backends("cpu", "cuda")
+def test_a_training_step_equals_stock_and_lowers_the_loss(backend):
+    pytest.importorskip("optax", reason="the stock loss needs optax")
+    lowered = gpt2_model.train_step.lower(PARAMS, TOKENS, TINY, OURS, 0.5)
+    assert "jax_softmax_rows_v1" in custom_calls(lowered)
+    step = lowered.compile()
+    params, loss = step(PARAMS, TOKENS, 0.5)
+    stock_params, stock_loss = gpt2_model.train_step(PARAMS, TOKENS, TINY, STOCK, 0.5)
+    assert_close(loss, stock_loss, log_form=True)
+    assert_gradient_close(*(flatten(p) - flatten(PARAMS) for p in (params, stock_params)))
+    assert step(params, TOKENS, 0.5)[1] < loss
+
+
+@pytest.mark.backends("cpu", "cuda")
+def test_greedy_tokens_do_not_depend_on_the_padding(backend):
+    tokens = gpt2_model.generate(PARAMS, TOKENS[:, :5], 4, TINY)
+    np.testing.assert_array_equal(tokens[:, :5], TOKENS[:, :5])
+    unpadded = gpt2_model.next_token_probabilities(PARAMS, tokens[:, :6], TINY, STOCK)
+    np.testing.assert_array_equal(tokens[:, 6], np.argmax(unpadded, axis=-1))
+
+
+@pytest.mark.backends("cpu", "cuda")
+def test_sampling_follows_the_seed_and_narrows_to_greedy(backend):
+    def generate(**options):
+        return gpt2_model.generate(PARAMS, TOKENS[:, :5], 4, TINY, **options).tolist()
+
+    assert generate(temperature=2.0) == generate(temperature=2.0)
+    assert generate(temperature=2.0) != generate(temperature=2.0, seed=1)
+    assert generate(temperature=2.0, top_p=1e-6) == generate(temperature=1e-6) == generate()
+
+
+@pytest.mark.parametrize(
+    ("top_p", "expected"),
+    [(0.3, [0, 1, 0, 0]), (0.7, [0, 0.625, 0, 0.375]), (1.0, [0.15, 0.5, 0.05, 0.3])],
+)
+def test_top_p_draws_from_the_likeliest_tokens_in_proportion(top_p, expected):
+    probabilities = np.tile(np.float32([0.15, 0.5, 0.05, 0.3]), (10000, 1))
+    draws = gpt2_model.sample_top_p(jax.random.key(0), probabilities, top_p)
+    np.testing.assert_allclose(np.bincount(draws, minlength=4) / len(draws), expected, rtol=0.15)
+
+
+@pytest.mark.parametrize(
+    ("length", "count", "options", "message"),
+    [
+        (0, 1, {}, "at least one token"),
+        (5, -1, {}, "number of new tokens"),
+        (9, 8, {}, "context of 16"),
+        (5, 1, {"temperature": -1.0}, "temperature"),
+        (5, 1, {"top_p": 0.0}, "top_p"),
+    ],
+)
+def test_generate_refuses(length, count, options, message):
+    with pytest.raises(ValueError, match=message):
+        gpt2_model.generate(PARAMS, TOKENS[:, :length], count, TINY, **options)
+
+
+@pytest.mark.backends("cpu", "cuda")
+def test_the_command_line_with_random_weights(backend, monkeypatch, capsys):
+    monkeypatch.setattr(gpt2, "Config", lambda: dataclasses.replace(TINY, layers=1))
+    gpt2.main(["abc", "--random-weights", "--tokens=2", "--train-steps=1", "--dtype=bfloat16"])
+    step, heading, *likeliest, tokens = capsys.readouterr().out.splitlines()
+    assert float(step.split()[-1]) == pytest.approx(np.log(TINY.vocabulary), rel=0.05)
+    assert (heading, len(likeliest)) == ("Likeliest next tokens:", 5)
+    assert json.loads(tokens)[:3] == list(b"abc")
+    assert len(json.loads(tokens)) == 5
+
+
+@pytest.fixture
+def checkpoint():
+    return pytest.importorskip("gpt2_checkpoint", reason="needs the `examples` extra")
+
+
+@pytest.fixture
+def folder(checkpoint, tmp_path):
+    from safetensors.numpy import save_file
+
+    settings = {"vocab_size": 301, "n_positions": 16, "n_embd": 16, "n_head": 2, "n_layer": 2}
+    (tmp_path / "config.json").write_text(json.dumps({**settings, "layer_norm_epsilon": 1e-5}))
+    save_file({f"transformer.{k}": v for k, v in PARAMS.items()}, tmp_path / "model.safetensors")
+    vocabulary = {"type": "BPE", "vocab": {"a": 0, "b": 1}, "merges": []}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": vocabulary}))
+    return tmp_path
+
+
+def test_a_folder_loads(folder):
+    model = gpt2.pretrained_model(str(folder))
+    assert model.config == TINY
+    assert model.encode("ba") == [1, 0]
+    np.testing.assert_array_equal(flatten(model.params), flatten(PARAMS))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"activation_function": "relu"}, "sets activation_function to 'relu'"),
+        ({"n_layer": 3}, "has no tensor h.2.ln_1.weight"),
+        ({"vocab_size": 300}, "expected (300, 16)"),
+        (None, "has no config.json"),
+    ],
+)
+def test_a_wrong_folder_is_explained(folder, change, message, capsys):
+    path = folder / "config.json"
+    if change is None:
+        path.unlink()
+    else:
+        path.write_text(json.dumps({**json.loads(path.read_text()), **change}))
+    with pytest.raises(SystemExit, match="2"):
+        gpt2.main(["--model", str(folder)])
+    assert message in capsys.readouterr().err
+
+
+@pytest.fixture
+def distilgpt2(checkpoint):
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = [try_to_load_from_cache(REPOSITORY, name) for name in checkpoint.FILES]
+    if all(isinstance(path, str) for path in cached):
+        return gpt2.pretrained_model(os.path.dirname(cached[0]))
+    # In a process of its own, since the client may retry for minutes when there is no network.
+    probe = f"import huggingface_hub as hub; hub.hf_hub_download({REPOSITORY!r}, 'config.json')"
+    try:
+        subprocess.run([sys.executable, "-c", probe], check=True, capture_output=True, timeout=15)
+    except subprocess.SubprocessError:
+        pytest.skip(f"{REPOSITORY} is not cached, and Hugging Face cannot be reached")
+    return gpt2.pretrained_model(REPOSITORY)
+
+
+@pytest.mark.backends("cpu", "cuda")
+def test_distilgpt2_writes_the_same_greedy_text_as_stock(backend, distilgpt2):
+    prompt = jnp.array(distilgpt2.encode("Monday, Tuesday, Wednesday,"))
+    ours, stock = (
+        distilgpt2.decode(
+            gpt2_model.generate(distilgpt2.params, prompt, 10, distilgpt2.config, ops).tolist()
+        )
+        for ops in (ops_on(backend), STOCK)
+    )
+    assert ours == stock
+    assert ours.startswith("Monday, Tuesday, Wednesday, Thursday, Friday,")
