@@ -182,7 +182,8 @@ def _batch(
     return list(wider(operands).values()), [0] * len(kernel.results)
 
 
-def _drop_unused(used: Sequence[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    equation = rest[-1]  # JAX 0.12 passes another argument before it.
     if not any(used):
         return [False] * len(equation.invars), None
     kernel = equation.params["kernel"]
