@@ -41,7 +41,7 @@ def _stock_softmax(
 ) -> Array:
     logits = x.astype(jnp.float32) * scale
     if causal:
-        logits = jnp.where(jnp.tri(*x.shape[-2:], dtype=bool), logits, -jnp.inf)
+        logits = jnp.where(jnp.tri(x.shape[-2], x.shape[-1], dtype=bool), logits, -jnp.inf)
     return jax.nn.softmax(logits).astype(x.dtype if dtype is None else dtype)
 
 

@@ -26,6 +26,7 @@ INPUTS = random_values((2, 5, 16), seed=4, spread=1)
 # A float mask, as Flax's helpers make. One query is padding, and may see no key.
 MASK = random_mask((2, 1, 5, 7)).astype(np.float32)
 MASK[1, :, 3] = 0
+QUICK_TO_COMPILE = "unsafe_rbg"
 
 
 @pytest.fixture(autouse=True)
@@ -96,7 +97,7 @@ def test_linen_layer_with_dropout_and_sowing(backend, broadcast_dropout):
             mask=MASK[..., :5],
             deterministic=False,
             sow_weights=True,
-            rngs={"dropout": jax.random.key(1)},
+            rngs={"dropout": jax.random.key(1, impl=QUICK_TO_COMPILE)},
             mutable="intermediates",
         )
         return output, sown["intermediates"]["attention_weights"]
@@ -107,7 +108,12 @@ def test_linen_layer_with_dropout_and_sowing(backend, broadcast_dropout):
 def test_nnx_layer_with_dropout_and_sowing(backend):
     def compute(attention, inputs):
         layer = nnx.MultiHeadAttention(
-            4, 16, num_kv_heads=2, dropout_rate=0.3, attention_fn=attention, rngs=nnx.Rngs(0)
+            4,
+            16,
+            num_kv_heads=2,
+            dropout_rate=0.3,
+            attention_fn=attention,
+            rngs=nnx.Rngs(jax.random.key(0, impl=QUICK_TO_COMPILE)),
         )
         call = nnx.capture(
             lambda layer: layer(

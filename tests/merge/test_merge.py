@@ -175,12 +175,13 @@ def test_eager_calls_repeat_the_jitted_bits_and_omit_the_lse(backend):
     assert_same_bits(function(*arrays), jitted)
 
 
-def test_float64_runs_in_xla_and_stays_float64():
+@kernels_only
+def test_float64_runs_in_xla_and_stays_float64(backend):
     arrays = tuple(x.astype(np.float64) for x in random_partitions((5, 3, 8)))
     with jax.enable_x64():
         output, lse = run_on("xla", merge, *arrays)
         with pytest.raises(TypeError, match="float64"):
-            merge(*arrays, backend="cpu")
+            merge(*arrays, backend=backend)
     assert output.dtype == lse.dtype == np.float64
     assert_close(output, Merge(*arrays).output)
     assert_close(lse, Merge(*arrays).lse)
