@@ -43,10 +43,10 @@ class Normalise(_RowOp):
         kernel = self.kernel.but(op=f"{self.kernel.op}_grad", dtype=self.input_dtype)
         operands = residuals | {"cotangent": cotangents["values"]}
         if self.axis_names:
-            masks = {
-                n: operands[n] for n in ("values", "cotangent", "where", "lengths") if n in operands
-            }
-            operands |= self.summarise(kernel.but(softcap=0.0), masks, ("total",))
+            # The total does not depend on the other options.
+            needed = operands.keys() & {"values", "cotangent", "where", "lengths"}
+            plain = {name: operands[name] for name in sorted(needed)}
+            operands |= self.summarise(kernel.but(softcap=0.0), plain, ("total",))
             kernel = kernel.but(phase="finish")
         return kernel.but(outputs=wanted)(operands)
 

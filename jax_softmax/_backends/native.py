@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -153,6 +154,7 @@ def _call(kernel: RowKernel, operands: Arrays, placement: Placement) -> Arrays:
     # and a layout say that so that XLA can shard it, but XLA:CPU then copies the result. A reshape
     # moves nothing anywhere. It must not be sharded, which can happen even to a program for one
     # device, once exported; nor must a broadcast operand with a single copy.
+    move: Callable[..., jax.Array]
     if devices > 1:
         move, layout = jnp.moveaxis, (*range(axis), len(batch), *range(axis, len(batch)))
         can_shard = True
@@ -178,7 +180,7 @@ def _call(kernel: RowKernel, operands: Arrays, placement: Placement) -> Arrays:
     return {name: move(named[name], len(batch), axis) for name in kernel.outputs}
 
 
-def _move_in_shape_only(array: Any, source: Any, destination: Any) -> jax.Array:
+def _move_in_shape_only(array: jax.Array, source: int, destination: int) -> jax.Array:
     shape = list(array.shape)
     shape.insert(destination, shape.pop(source))
     return array.reshape(shape)
@@ -200,13 +202,14 @@ def _expand_batch(
     XLA cuts a broadcast axis as it cuts the input's, so each shard needs a copy of its own.
     """
     shape = (*shape[:axis], array.shape[axis], *shape[axis + 1 :])
-    sizes = list(zip(array.shape, shape, strict=True))
-    is_broadcast = [own != full for own, full in without(sizes, [axis]) if full != 1]
-    switches = sum(a != b for a, b in itertools.pairwise(is_broadcast))
-    if may_broadcast and switches + 1 <= _MAX_BROADCAST_SWITCHES:  # The reduced axis may add one.
-        shape = tuple(
-            own if own == full else jax.core.min_dim(full, devices) for own, full in sizes
-        )
+    if may_broadcast:
+        pairs = zip(array.shape, shape, strict=True)
+        copies = [own if own == full else jax.core.min_dim(full, devices) for own, full in pairs]
+        batch = zip(without(copies, [axis]), without(shape, [axis]), strict=True)
+        is_broadcast = [own != full for own, full in batch if full != 1]
+        switches = sum(a != b for a, b in itertools.pairwise(is_broadcast))
+        if switches + 1 <= _MAX_BROADCAST_SWITCHES:  # Crossing the reduced axis may add one.
+            return jnp.broadcast_to(array, copies)
     return jnp.broadcast_to(array, shape)
 
 

@@ -47,7 +47,8 @@ def with_options_outside(run: Run, kernel: RowKernel, operands: Arrays) -> Array
     # softmax_grad's values are outputs. It gets the logits apart, and only if a slope needs them.
     x = entries.read("logits" if "logits" in operands else "values")
     scale = entries.read("scale") if "scale" in operands else 1
-    logits, cap_slope = x * scale, 1
+    logits = x * scale
+    cap_slope: jax.Array | int = 1
     if kernel.softcap:
         tanh = jnp.tanh(logits / kernel.softcap)
         logits, cap_slope = kernel.softcap * tanh, 1 - tanh * tanh

@@ -245,6 +245,16 @@ def test_a_broadcast_operand_on_an_unevenly_sharded_batch():
     assert_close(jax.jit(function)(x), oracle.softmax(x, bias=bias))
 
 
+def test_copies_of_a_broadcast_operand_respect_the_handlers_limit_on_switches():
+    """Axes of size 2 are copied in full, and those of size 5 are not."""
+    x = random_values((2, 5) * 4 + (3,))
+    function = functools.partial(jax_softmax.softmax, scale=0.5, backend="cpu")
+    placed = place(x, make_mesh(AUTO, AUTO), jax.P("x", None, "y"))
+    assert_close(
+        run_sharded(function, placed, shard_size=x.size // 4), oracle.softmax(x, scale=0.5)
+    )
+
+
 def test_scratch_is_sharded_with_the_rows_on_cuda():
     sharding = NamedSharding(make_mesh(AUTO, AUTO), jax.P("x"))
     x = jax.ShapeDtypeStruct((8, 2**16), jnp.float32, sharding=sharding)

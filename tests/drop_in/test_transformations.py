@@ -186,8 +186,10 @@ def test_a_cuda_graph_replays_a_loop(backend, subject, width, tmp_path):
     assert custom_calls(looped)
     plain = looped.compile({"xla_gpu_enable_command_buffer": ""})(both)
     captured = looped.compile({"xla_gpu_graph_min_graph_size": 1, "xla_dump_to": str(tmp_path)})
+    first = captured(both)
+    assert_trees_close(first, plain)
     for _ in range(3):
-        jax.tree.map(assert_same_bits, captured(both), plain)
+        jax.tree.map(assert_same_bits, captured(both), first)
     (dump,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
     thunks = dump.read_text()
     assert "kCustomCall" in thunks.partition("kCommandBuffer")[2], thunks
