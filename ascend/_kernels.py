@@ -51,15 +51,15 @@ def _load_entries(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Padding and masked entries get a value and a cotangent that add nothing to any sum."""
+    """A tile's values, cotangents and mask. Padding and masked entries add nothing to any sum."""
     NOTHING: tl.constexpr = 0.0 if OP == SOFTMAX_GRAD else float("-inf")
     at = _pointers(values, values_stride, row, column, ROWS, COLUMNS)
     value = tl.load(at, mask=inside, other=NOTHING).to(tl.float32)
     if cotangent is None:
-        weight = 0.0
+        grad = 0.0
     else:
         at = _pointers(cotangent, cotangent_stride, row, column, ROWS, COLUMNS)
-        weight = tl.load(at, mask=inside, other=0.0).to(tl.float32)
+        grad = tl.load(at, mask=inside, other=0.0).to(tl.float32)
     if where is None:
         keep = True
     else:
@@ -68,8 +68,8 @@ def _load_entries(
         keep = tl.load(at, mask=inside, other=0).to(tl.float16) > 0
         value = tl.where(keep, value, NOTHING)
         if cotangent is not None:
-            weight = tl.where(keep, weight, 0.0)
-    return value, weight, keep
+            grad = tl.where(keep, grad, 0.0)
+    return value, grad, keep
 
 
 @triton.jit
@@ -81,21 +81,21 @@ def _finite_max(value):
 
 
 @triton.jit
-def _sums(value, cotangent, peak, OP: tl.constexpr):
+def _sums(value, grad, peak, OP: tl.constexpr):
     """The sum of exp(value - peak), and the plain sum that a backward pass needs."""
     exp_sum = 0.0
     total = 0.0
     if OP == SOFTMAX_GRAD:
-        total = tl.sum(value * cotangent, 1)[:, None]
+        total = tl.sum(value * grad, 1)[:, None]
     else:
         exp_sum = tl.sum(tl.exp(value - peak), 1)[:, None]
         if OP == LOG_SOFTMAX_GRAD:
-            total = tl.sum(cotangent, 1)[:, None]
+            total = tl.sum(grad, 1)[:, None]
     return exp_sum, total
 
 
 @triton.jit
-def _finish(value, cotangent, keep, peak, exp_sum, total, OP: tl.constexpr):
+def _finish(value, grad, keep, peak, exp_sum, total, OP: tl.constexpr):
     # A +inf makes the whole row NaN, as it does in jax.nn.
     normaliser = exp_sum + (exp_sum - exp_sum)
     if OP == SOFTMAX:
@@ -103,9 +103,9 @@ def _finish(value, cotangent, keep, peak, exp_sum, total, OP: tl.constexpr):
     elif OP == LOG_SOFTMAX:
         result = (value - peak) - tl.log(normaliser)
     elif OP == SOFTMAX_GRAD:
-        result = value * (cotangent - total)
+        result = value * (grad - total)
     else:
-        result = cotangent - tl.exp(value - peak) * (total / normaliser)
+        result = grad - tl.exp(value - peak) * (total / normaliser)
     return tl.where(keep, result, float("-inf") if OP == LOG_SOFTMAX else 0.0)
 
 
@@ -128,13 +128,13 @@ def fused_rows(
     """Reads and writes each row once. Needs width <= COLUMNS."""
     for row in tl.range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS):
         inside = _inside(rows - row, width, ROWS, COLUMNS)
-        value, weight, keep = _load_entries(
+        value, grad, keep = _load_entries(
             values, cotangent, where, values_stride, cotangent_stride, where_stride,
             row, 0, inside, OP, ROWS, COLUMNS,
         )  # fmt: skip
         peak = _finite_max(value)
-        exp_sum, total = _sums(value, weight, peak, OP)
-        result = _finish(value, weight, keep, peak, exp_sum, total, OP)
+        exp_sum, total = _sums(value, grad, peak, OP)
+        result = _finish(value, grad, keep, peak, exp_sum, total, OP)
         tl.store(_pointers(out, out_stride, row, 0, ROWS, COLUMNS), result, mask=inside)
 
 
@@ -143,8 +143,7 @@ def _add_compensated(total, error, term):
     """Kahan's sum, whose rounding does not grow with the number of chunks."""
     term -= error
     joint = total + term
-    error = (joint - total) - term
-    return joint, tl.where(tl.abs(error) <= FLOAT_MAX, error, 0.0)
+    return joint, (joint - total) - term
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -171,7 +170,7 @@ def chunked_rows(
         total = tl.zeros((ROWS, 1), tl.float32)
         for column in tl.range(0, width, COLUMNS):
             inside = _inside(rows - row, width - column, ROWS, COLUMNS)
-            value, weight, keep = _load_entries(
+            value, grad, keep = _load_entries(
                 values, cotangent, where, values_stride, cotangent_stride, where_stride,
                 row, column, inside, OP, ROWS, COLUMNS,
             )  # fmt: skip
@@ -180,16 +179,16 @@ def chunked_rows(
             next_peak = tl.where(chunk_peak - peak > 1, chunk_peak, peak)
             rescale = tl.exp(peak - next_peak)
             peak = next_peak
-            chunk_exp_sum, chunk_total = _sums(value, weight, peak, OP)
+            chunk_exp_sum, chunk_total = _sums(value, grad, peak, OP)
             exp_sum, exp_sum_error = _add_compensated(
                 exp_sum * rescale, exp_sum_error * rescale, chunk_exp_sum
             )
             total += chunk_total
         for column in tl.range(0, width, COLUMNS):
             inside = _inside(rows - row, width - column, ROWS, COLUMNS)
-            value, weight, keep = _load_entries(
+            value, grad, keep = _load_entries(
                 values, cotangent, where, values_stride, cotangent_stride, where_stride,
                 row, column, inside, OP, ROWS, COLUMNS,
             )  # fmt: skip
-            result = _finish(value, weight, keep, peak, exp_sum, total, OP)
+            result = _finish(value, grad, keep, peak, exp_sum, total, OP)
             tl.store(_pointers(out, out_stride, row, column, ROWS, COLUMNS), result, mask=inside)

@@ -85,8 +85,17 @@ def test_the_kernel_is_ordered_with_the_work_around_it():
     assert_close(result, x)
 
 
+def test_each_device_launches_on_its_shard_under_shard_map(launches):
+    mesh = jax.sharding.Mesh(jax.devices(jax.config.jax_default_device.platform), "rows")
+    x, spec = random_values((2 * mesh.size, 9)), jax.sharding.PartitionSpec("rows")
+    result = jax.jit(jax.shard_map(softmax, mesh=mesh, in_specs=spec, out_specs=spec))(x)
+    assert_close(result, oracle.softmax(x))
+    assert len(launches) == mesh.size
+
+
 def test_threads_get_the_bits_of_a_lone_call():
-    inputs = [random_values((600, 9), seed=seed) for seed in range(16)]
+    # Two sizes, so that concurrent launches differ in their grids.
+    inputs = [random_values((3000 if seed % 2 else 5, 9), seed=seed) for seed in range(16)]
     devices = jax.devices(jax.config.jax_default_device.platform)
     function = jax.jit(softmax)
 
