@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kMaxHeldThreads)
   const int width = rows.width;
   const RowCut<Format::kPack, int> cut(row * rows.values.outer_stride, width, granule);
   const int loose_column = cut.loose_column(threadIdx.x);
-  run_in_registers<0, kSlots, false>(
+  run_in_registers<0, kSlots, Team::kFromGlobal>(
       params, row, Streams<Op, Format>::at(rows, row),
       {1, cut.head, cut.packs, loose_column < width ? loose_column : -1, true});
 }

@@ -16,9 +16,15 @@ struct RowShare {
   bool writes;       // False for threads that only keep their warp company.
 };
 
-// The blockDim.x threads of the row are a power of two up to a warp, or else the whole block.
+// Who holds a row, and where it comes from.
+enum class Team {
+  kFromGlobal,  // blockDim.x threads: a power of two up to a warp, or else the whole block.
+  kFromShared,  // The same, up to a warp.
+  kOneThread,   // From shared memory, in Phase::kWhole.
+};
+
 // Every thread has at least kSureSlots packs.
-template <int kSureSlots, int kSlots, bool kInSharedMemory, class Op, class Format>
+template <int kSureSlots, int kSlots, Team kTeam, class Op, class Format>
 __device__ __forceinline__ void run_in_registers(const typename Format::Params& params,
                                                  int64_t row_number,
                                                  const Streams<Op, Format>& streams,
@@ -26,7 +32,9 @@ __device__ __forceinline__ void run_in_registers(const typename Format::Params& 
   constexpr int N = Format::kPack;
   const Rows& rows = Format::rows(params);
   const Row<Op, Format> row(params, row_number);
-  const int lane = threadIdx.x, lanes = blockDim.x;
+  constexpr bool kAlone = kTeam == Team::kOneThread, kInSharedMemory = kTeam != Team::kFromGlobal;
+  const int lane = kAlone ? 0 : threadIdx.x, lanes = kAlone ? 1 : blockDim.x;
+  const Phase phase = kAlone ? Phase::kWhole : rows.phase;
 
   const auto first =
       (streams + (share.head + lane * N) * share.step).template pinned<kInSharedMemory>();
@@ -59,12 +67,12 @@ __device__ __forceinline__ void run_in_registers(const typename Format::Params& 
   auto own = SummaryOf<Op>::up_to(peak);
   for_each_pack([&](auto& pack, int, int, const auto&) { pack.add_to(own); });
 
-  const auto summary = rows.phase == Phase::kFinish            ? given_summary<Op>(rows, row_number)
+  const auto summary = phase == Phase::kFinish            ? given_summary<Op>(rows, row_number)
                        : !kInSharedMemory && lanes > kWarpSize ? merge_block(own, lane, lanes)
                                                                : merge_lanes(own, lanes);
-  if (kInSharedMemory) __syncwarp();  // The results replace what idle threads were reading.
+  if (kTeam == Team::kFromShared) __syncwarp();  // The results replace what idle threads were reading.
   if (!share.writes) return;
-  if (rows.phase == Phase::kSummarise) {
+  if (phase == Phase::kSummarise) {
     if (lane == 0) write_summary(rows.summary, row_number, summary);
     return;
   }

@@ -6,6 +6,8 @@
 namespace jax_softmax::cuda {
 namespace {
 
+constexpr int kTinyWidth = 7;
+
 // Calls whole(to, from) for the 16-byte pieces of a run. Only the array's last run has a rest.
 template <class Whole>
 __device__ __forceinline__ void copy_run(char* to, const char* from, int bytes, Whole whole) {
@@ -35,8 +37,25 @@ __device__ __forceinline__ void run_rows(const typename Format::Params& params,
     const unsigned row = min(wanted, count - 1);
     unsigned start = row * width;
     if (inner > 1) start = static_cast<unsigned>(by_inner.divide(row)) * (width - 1) * inner + row;
-    run_in_registers<kFewer, kSlots, true>(params, first_row + row, shared + start,
+    run_in_registers<kFewer, kSlots, Team::kFromShared>(params, first_row + row, shared + start,
                                            {inner, 0, static_cast<int>(width), -1, wanted < count});
+  }
+}
+
+// On the narrowest rows, deciding anything at run time would cost more than the arithmetic.
+template <int kWidth, class Op, class Format>
+__device__ __forceinline__ bool run_tiny_rows(const Rows& rows, const Streams<Op, Format>& shared,
+                                              int count) {
+  if constexpr (kWidth > kTinyWidth || (Op::kFields & kPicked)) {
+    return false;
+  } else {
+    if (rows.width != kWidth) return run_tiny_rows<kWidth + 1>(rows, shared, count);
+#pragma unroll 2
+    for (int row = threadIdx.y; row < count; row += blockDim.y) {
+      run_in_registers<kWidth, kWidth, Team::kOneThread>(rows, 0, shared + row * kWidth,
+                                                         {1, 0, kWidth, -1, true});
+    }
+    return true;
   }
 }
 
@@ -66,8 +85,9 @@ __global__ void __launch_bounds__(kMaxSpanThreads, 4)
   const int count = slabs * static_cast<int>(rows.inner);
   if constexpr (Format::kFused) {
     run_rows<0, kFusedSpanSlots>(params, shared, slots, by_inner, first_row, count);
-  } else {
-    run_rows<0, 2, 3, 4, 6, 8, 12, kSpanSlots>(params, shared, slots, by_inner, first_row, count);
+  } else if (blockDim.x > 1 || rows.inner > 1 || rows.phase != Phase::kWhole ||
+             !run_tiny_rows<2>(rows, shared, count)) {
+    run_rows<0, 2, 4, 6, 8, 12, kSpanSlots>(params, shared, slots, by_inner, first_row, count);
   }
   if (rows.phase == Phase::kSummarise) return;
 

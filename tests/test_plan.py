@@ -1,0 +1,112 @@
+"""The CUDA plan is a pure function, so every GPU's plans are checked here with no GPU."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from jax_softmax._extension import native
+
+KB = 1024
+
+
+def _device(multiprocessors, threads, shared, per_block, cluster):
+    return {
+        "multiprocessors": multiprocessors,
+        "threads_per_multiprocessor": threads,
+        "shared_bytes_per_multiprocessor": shared * KB,
+        "shared_bytes_per_block": per_block * KB,
+        "max_cluster_blocks": cluster,
+    }
+
+
+DEVICES = {
+    "T4": _device(40, 1024, 64, 64, 1),
+    "A100": _device(108, 2048, 164, 163, 1),
+    "RTX 4090": _device(128, 1536, 100, 99, 1),
+    "H100": _device(132, 2048, 228, 227, 16),
+    "a slice of an H100": _device(16, 2048, 228, 227, 8),
+    "RTX 5090": _device(170, 1536, 100, 99, 8),
+}
+SUMMARY_WORDS = {"softmax": 2, "softmax_grad": 1, "log_softmax_grad": 3, "loss": 4}
+CALLS = [
+    *(("softmax", "whole"), ("softmax_grad", "whole"), ("log_softmax_grad", "whole")),
+    *(("softmax", "summarise"), ("loss", "summarise"), ("loss", "finish")),
+]
+WIDTHS = sorted(
+    {2**power + step for power in range(1, 34) for step in (-1, 0, 1)}
+    | {int(2**power) for power in np.random.default_rng(0).uniform(1, 24, 40)}
+)
+
+
+def _plans(device, dtype, options):
+    for (op, phase), width, (outer, inner) in itertools.product(
+        CALLS, WIDTHS, [(1, 1), (7, 1), (100_000, 1), (3, 3), (1, 8), (500, 197), (2, 4096)]
+    ):
+        if outer * width * inner <= 2**35:
+            shape, words = (outer, width, inner), min(width // 256, 4096)
+            call = {"op": op, "phase": phase, "options": options, "scratch_words": words}
+            yield shape, call, native.plan_cuda(shape, dtype, device=device, **call)
+
+
+@pytest.mark.parametrize("options", [[], ["where", "scale"]])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", DEVICES)
+def test_every_plan_fits_its_device(name, dtype, options):
+    device = DEVICES[name]
+    for shape, call, plan in _plans(device, dtype, options):
+        context, schedule = (shape, call, plan), plan["schedule"]
+        assert plan["refusal"] is None and plan["reason"], context
+        assert schedule != "online", context
+        assert plan["fused"] == bool(options), context
+        assert 0 < plan["threads"] <= 1024 and plan["threads"] % plan["lanes"] == 0, context
+        assert plan["shared_bytes"] + KB <= device["shared_bytes_per_block"], context
+        if schedule in ("span", "warp", "block"):
+            assert plan["lanes"] * plan["slots"] >= shape[1] // plan["pack"], context
+        if call["phase"] == "finish":
+            continue
+        if "cluster" in schedule:
+            assert 1 < plan["parts"] <= device["max_cluster_blocks"], context
+        elif "split" in schedule:
+            assert plan["parts"] * SUMMARY_WORDS[call["op"]] <= call["scratch_words"], context
+            per_multiprocessor = -(-plan["parts"] // device["multiprocessors"])
+            shared = per_multiprocessor * (plan["shared_bytes"] + KB)
+            assert shared <= device["shared_bytes_per_multiprocessor"], context
+            assert per_multiprocessor * plan["threads"] <= 1024, context
+        else:
+            assert plan["parts"] == 1, context
+
+
+def test_every_schedule_is_chosen_for_some_shape():
+    chosen = {plan["schedule"] for _, _, plan in _plans({}, "float32", [])}
+    assert chosen == set(native.cuda_schedules) - {"online"}
+
+
+@pytest.mark.parametrize("threads", [32, 256, 1024])
+def test_block_size_forces_the_online_kernel(threads):
+    plan = native.plan_cuda((64, 4096, 1), "float16", block_size=threads, device={})
+    assert (plan["schedule"], plan["threads"]) == ("online", threads)
+
+
+def test_one_long_row_uses_the_whole_gpu():
+    plan = native.plan_cuda((1, 2**26, 1), "float32", scratch_words=4096, device={})
+    assert plan["parts"] >= 132
+
+
+def test_without_scratch_no_row_is_split():
+    for shape in [(1, 2**26, 1), (1, 2**20, 64)]:
+        assert "split" not in native.plan_cuda(shape, "float32", device={})["schedule"]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "shape", "cause"),
+    [
+        ("warp", (2, 50257, 1), "too wide"),
+        ("span", (2, 50257, 1), "too wide"),
+        ("staged", (2, 64, 64), "last axis"),
+        ("columns", (2, 64, 1), "last axis"),
+        ("split", (2, 50257, 1), "scratch"),
+    ],
+)
+def test_a_forced_schedule_that_cannot_run_says_why(schedule, shape, cause):
+    assert cause in native.plan_cuda(shape, "float32", schedule=schedule, device={})["refusal"]

@@ -1,0 +1,165 @@
+"""Every CUDA schedule, forced and at the widths where the plan changes, against float64."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_softmax
+from jax_softmax._extension import native
+from jax_softmax._testing import force_schedule
+from support import DTYPES, assert_same_bits, random_mask, random_values
+from support.checks import FUNCTIONS, check
+
+pytestmark = pytest.mark.gpu
+
+# Rows lie along axis 1. Each schedule gets an aligned shape and one that is not.
+SHAPES = {
+    "online": [(7, 1024), (7, 9001, 3)],
+    "span": [(1501, 8), (301, 7, 3)],
+    "warp": [(133, 64), (133, 197)],
+    "block": [(9, 2048), (9, 1501)],
+    "staged": [(7, 8192), (7, 140001)],
+    "cluster": [(7, 32768), (7, 50257)],
+    "split": [(7, 65536), (2001, 333)],
+    "columns": [(7, 21, 1096), (7, 1500, 35)],
+    "columns_cluster": [(7, 1024, 72), (7, 8008, 3)],
+    "columns_split": [(7, 4096, 40), (7, 2001, 5)],
+}
+
+
+@pytest.fixture(params=native.cuda_schedules)
+def schedule(request):
+    """A forced schedule runs or raises, so a test that passes has run it."""
+    if "cluster" in request.param and native.device_facts()["max_cluster_blocks"] == 1:
+        pytest.skip("this GPU has no clusters")
+    with force_schedule(request.param):
+        yield request.param
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_plain(schedule, name, dtype):
+    for shape in SHAPES[schedule]:
+        x = random_values(shape, dtype)
+        assert jax_softmax.explain(x, 1, function=name).schedule == schedule
+        check(name, "cuda", x, axis=1)
+
+
+def _row_options(shape):
+    batch = shape[:1] + shape[2:]
+    return {
+        "where": random_mask(shape[1:]),
+        "scale": np.expand_dims(0.5 + np.abs(random_values(batch, seed=1, spread=0.3)), 1),
+        "softcap": 6.0,
+        "bias": random_values(shape, "bfloat16", seed=2),
+        "lengths": np.random.default_rng(3).integers(-1, shape[1] + 2, batch, np.int32),
+    }
+
+
+@pytest.mark.parametrize(("dtype", "out"), [("float32", "bfloat16"), ("float16", "float32")])
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_options_together(schedule, name, dtype, out):
+    for shape in SHAPES[schedule]:
+        x, options = random_values(shape, dtype), _row_options(shape)
+        check(name, "cuda", x, axis=1, dtype=out, wrt=["x"], **options)
+    check(name, "cuda", x, axis=1, dtype=out, **options)
+
+
+@pytest.mark.parametrize("option", ["where", "scale", "softcap", "bias", "lengths"])
+def test_option_alone(schedule, option):
+    shape = SHAPES[schedule][1]
+    x = random_values(shape, "bfloat16")
+    check("softmax", "cuda", x, axis=1, wrt=["x"], **{option: _row_options(shape)[option]})
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_loss_options_together(schedule, dtype):
+    for shape in SHAPES[schedule]:
+        options = _row_options(shape)
+        labels = np.random.default_rng(4).integers(3, size=options["lengths"].shape, dtype=np.int32)
+        options["where"][:3] = True
+        check(
+            "cross_entropy",
+            "cuda",
+            random_values(shape, dtype),
+            axis=1,
+            labels=labels,
+            wrt=["x"],
+            where=options["where"][None],
+            scale=options["scale"],
+            softcap=6.0,
+            ignore_index=1,
+            label_smoothing=0.1,
+            z_loss=1e-3,
+        )
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
+def test_special_rows_stay_apart(schedule, name):
+    for shape in SHAPES[schedule]:
+        x = random_values(shape)
+        x[1, -1], x[2, 0], x[3], x[4, :-2] = np.nan, np.inf, -np.inf, -np.inf
+        x[5] = np.finfo(np.float32).min
+        check(name, "cuda", x, axis=1, wrt=[])
+
+
+def test_graph_replay_gives_the_eager_bits(schedule):
+    def step(x):
+        return 40 * jax_softmax.softmax(x, 1, backend="cuda")
+
+    x = expected = jnp.asarray(random_values(SHAPES[schedule][0]))
+    for _ in range(3):
+        expected = step(expected)
+    as_graph = {
+        "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
+        "xla_gpu_graph_min_graph_size": 1,
+    }
+    replayed = jax.jit(lambda x: step(step(step(x))), compiler_options=as_graph)
+    for _ in range(3):
+        assert_same_bits(replayed(x), expected)
+
+
+def _widths_at_limits(outer, inner, dtype, op, request):
+    """The last width of each stretch that has one schedule, found by bisection."""
+
+    def schedule_at(width):
+        shape = (outer, width, inner)
+        plan = native.plan_cuda(shape, dtype, op=op, schedule=request, scratch_words=width // 256)
+        return plan["schedule"]
+
+    widths = [2**power + 1 for power in range(23) if 2**power * outer * inner <= 2**22]
+    for low, high in itertools.pairwise(widths):
+        if schedule_at(low) == schedule_at(high):
+            continue
+        while high - low > 2:
+            middle = (low + high) // 2 | 1
+            low, high = (middle, high) if schedule_at(middle) == schedule_at(low) else (low, middle)
+        yield from range(low - 1, high + 2)
+
+
+@pytest.mark.parametrize("op", ["softmax", "softmax_grad"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("outer", "inner"), [(2, 1), (140, 1), (1, 64)])
+def test_widths_around_each_limit(outer, inner, dtype, op):
+    widths = list(_widths_at_limits(outer, inner, dtype, op, ""))
+    assert widths
+    for width in widths:
+        x = random_values((outer, width, inner), dtype)
+        check("softmax", "cuda", x, axis=1, wrt=["x"] if op == "softmax_grad" else [])
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("shape", [(2, 2**20 + 1), (40, 50257), (1, 20000, 48)])
+def test_plan_for_a_gpu_without_clusters(name, shape):
+    x = random_values(shape, "bfloat16")
+    with force_schedule("without_clusters"):
+        assert "cluster" not in jax_softmax.explain(x, 1, function=name).schedule
+        check(name, "cuda", x, axis=1)
+
+
+def test_a_schedule_that_cannot_run_is_refused():
+    with force_schedule("warp"), pytest.raises(jax.errors.JaxRuntimeError, match="too wide"):
+        jax_softmax.softmax(jnp.zeros((2, 50257)), backend="cuda").block_until_ready()
