@@ -18,7 +18,7 @@ def handlers(platform: str) -> dict[str, Any]:
 @type_check_only
 class CudaPlan(TypedDict):
     schedule: str
-    fused: bool
+    variant: str
     pack: int
     threads: int
     lanes: int

@@ -49,7 +49,7 @@ def _plans(device, dtype, options):
             yield shape, call, native.plan_cuda(shape, dtype, device=device, **call)
 
 
-@pytest.mark.parametrize("options", [[], ["where", "scale"]])
+@pytest.mark.parametrize("options", [[], ["where", "scale"], ["bias"]])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", DEVICES)
 def test_every_plan_fits_its_device(name, dtype, options):
@@ -58,7 +58,7 @@ def test_every_plan_fits_its_device(name, dtype, options):
         context, schedule = (shape, call, plan), plan["schedule"]
         assert plan["refusal"] is None and plan["reason"], context
         assert schedule != "online", context
-        assert plan["fused"] == bool(options), context
+        assert (plan["variant"] == "plain") == (not options), context
         assert 0 < plan["threads"] <= 1024 and plan["threads"] % plan["lanes"] == 0, context
         assert plan["shared_bytes"] + KB <= device["shared_bytes_per_block"], context
         if schedule in ("span", "warp", "block"):

@@ -68,6 +68,14 @@ def test_options_together(schedule, name, dtype, out):
     check(name, "cuda", x, axis=1, dtype=out, **options)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_scale_and_masks(schedule, name, dtype):
+    for shape in SHAPES[schedule]:
+        options = {key: _row_options(shape)[key] for key in ("where", "scale", "lengths")}
+        check(name, "cuda", random_values(shape, dtype), axis=1, wrt=["x"], **options)
+
+
 @pytest.mark.parametrize("option", ["where", "scale", "softcap", "bias", "lengths"])
 def test_option_alone(schedule, option):
     shape = SHAPES[schedule][1]

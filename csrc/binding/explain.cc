@@ -131,7 +131,7 @@ nb::dict plan_cuda(const Sizes& shape, Text dtype, std::optional<Text> out_dtype
 
   nb::dict fields;
   fields["schedule"] = cuda::kScheduleNames[static_cast<int>(plan.schedule)];
-  fields["fused"] = plan.fused;
+  fields["variant"] = cuda::kVariantNames[static_cast<int>(plan.variant)];
   fields["pack"] = plan.pack;
   fields["threads"] = plan.threads;
   fields["lanes"] = plan.lanes;

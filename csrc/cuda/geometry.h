@@ -16,11 +16,15 @@ inline constexpr int kStaticSharedBytes = 1024;
 // The kernels' limits.
 inline constexpr int kMaxHeldThreads = 512;
 inline constexpr int kMaxSpanThreads = 256;
-inline constexpr int kMaxStagedThreads = 1024;
+constexpr int max_staged_threads(bool is_general) { return is_general ? 512 : 1024; }
 inline constexpr int kMaxColumnsThreads = 512;
 inline constexpr int kMaxMergeThreads = 512;
 inline constexpr int kSpanSlots = 16;
-inline constexpr int kFusedSpanSlots = 4;
+inline constexpr int kGeneralSpanSlots = 4;
+
+constexpr int max_held_slots(Variant variant, bool has_cotangent) {
+  return variant != Variant::kPlain && has_cotangent ? 2 : 4;
+}
 
 // Where the parts of a row merge their summaries.
 enum class Meeting : int32_t { kNone, kCluster, kScratch };

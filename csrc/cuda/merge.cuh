@@ -16,8 +16,8 @@ cudaError_t launch_planned(const MergeGradProblem& problem, const MergePlan& pla
 template <class Visit>
 cudaError_t visit_merge(const Partitions& in, int pack, Visit visit) {
   const auto with_base = [&](auto base) {
-    if (pack == 1) return visit(base, Fused<1>{});
-    return visit_plain(in.dtype, [&](auto format) { return visit(base, format); });
+    if (pack == 1) return visit(base, General<1>{});
+    return visit_typed<Variant::kPlain>(in.dtype, [&](auto format) { return visit(base, format); });
   };
   return in.base2 ? with_base(Base2<Math>{}) : with_base(BaseE<Math>{});
 }

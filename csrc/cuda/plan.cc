@@ -7,6 +7,14 @@ namespace {
 
 constexpr int kOnlineThreads = 256;
 
+Variant variant_for(const Options& options) {
+  if (!options.any()) return Variant::kPlain;
+  const bool is_masked = options.softcap == 0 && !options.bias.data &&
+                         (!options.scale.data || options.scale.column_stride == 0) &&
+                         (!options.where.data || options.where.column_stride == 1);
+  return is_masked ? Variant::kMasked : Variant::kGeneral;
+}
+
 Plan plan_forced(const Call& call, Schedule schedule) {
   switch (schedule) {
     case Schedule::kOnline:
@@ -34,11 +42,11 @@ Call::Call(const Problem& problem, const Request& request, const DeviceFacts& fa
       size(size_of(rows.values.dtype)),
       pack(kPackBytes / std::max(size, inputs > 1 ? size_of(rows.cotangent.dtype) : 0)),
       most_scratch_parts(request.scratch_words_per_row / summary_words(rows)),
-      fused(problem.options.any()) {
+      variant(variant_for(problem.options)) {
   if (request.without_clusters) device.max_cluster_blocks = 1;
   for (const Array* array : {&rows.values, &rows.cotangent, &rows.out}) {
     if (!array->data) continue;
-    fused |= array->dtype != rows.values.dtype;
+    if (array->dtype != rows.values.dtype) variant = Variant::kGeneral;
     packable &= reinterpret_cast<uintptr_t>(array->data) % kPackBytes == 0;
     packable &= rows.width == 1 || array->column_stride == rows.inner;
     if (rows.outer == 1) continue;
@@ -50,7 +58,7 @@ Call::Call(const Problem& problem, const Request& request, const DeviceFacts& fa
 Plan Call::start(Schedule schedule, int pack_entries, const char* reason) const {
   Plan plan;
   plan.schedule = schedule;
-  plan.fused = fused;
+  plan.variant = pack_entries == 1 && variant != Variant::kPlain ? Variant::kGeneral : variant;
   plan.pack = pack_entries;
   plan.reason = reason;
   return plan;
@@ -77,7 +85,7 @@ int64_t Call::most_parts(const Plan& plan, int blocks) const {
 
 Plan plan_online(const Call& call, int threads, const char* reason) {
   Plan plan = call.start(Schedule::kOnline, 1, reason);
-  plan.fused = true;
+  plan.variant = Variant::kGeneral;
   plan.threads = plan.lanes = threads;
   return plan;
 }

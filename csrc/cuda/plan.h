@@ -39,6 +39,15 @@ inline constexpr std::string_view kScheduleNames[] = {
     "online",  "span",  "warp",    "block",           "staged",
     "cluster", "split", "columns", "columns_cluster", "columns_split"};
 
+// How much a kernel's instance decides at run time, which costs it instructions and registers.
+enum class Variant : int32_t {
+  kPlain,    // One dtype, no options.
+  kMasked,   // One dtype; a scale for each row, lengths, and a mask that is contiguous along rows.
+  kGeneral,  // Any dtypes and options.
+};
+
+inline constexpr std::string_view kVariantNames[] = {"plain", "masked", "general"};
+
 // What the caller adds to the problem.
 struct Request {
   int64_t scratch_words_per_row = 0;  // Of 4 bytes. The split schedules need some.
@@ -49,14 +58,14 @@ struct Request {
 
 struct Plan {
   Schedule schedule = Schedule::kOnline;
-  bool fused = false;  // The kernel that has the options and mixed dtypes.
-  int pack = 1;        // Entries that a thread moves at once.
-  int threads = 0;     // A block's.
-  int lanes = 0;       // Threads side by side: along a row, or across a tile's rows.
-  int slots = 0;       // Packs that a thread holds at a time.
-  int parts = 1;       // Blocks that share a row.
-  int slabs = 0;       // kSpan: how many [width, inner] slabs a block takes.
-  int granule = 1;     // A row's packs start at a multiple of this many entries.
+  Variant variant = Variant::kPlain;
+  int pack = 1;     // Entries that a thread moves at once.
+  int threads = 0;  // A block's.
+  int lanes = 0;    // Threads side by side: along a row, or across a tile's rows.
+  int slots = 0;    // Packs that a thread holds at a time.
+  int parts = 1;    // Blocks that share a row.
+  int slabs = 0;    // kSpan: how many [width, inner] slabs a block takes.
+  int granule = 1;  // A row's packs start at a multiple of this many entries.
   int ahead = 0;
   int shared_bytes = 0;
   const char* reason = "";        // One sentence for `explain`.

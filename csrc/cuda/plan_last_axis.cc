@@ -31,13 +31,12 @@ int granule_for(const Call& call, int lanes) {
   return std::min<int>(floor_power_of_two(lanes / 2), 128 / call.size);
 }
 
-int most_held_slots(const Call& call) {
-  return call.fused && call.rows.op != OpKind::kSoftmax ? 2 : 4;
-}
+int most_held_slots(const Call& call) { return max_held_slots(call.variant, call.inputs > 1); }
 
 // Two loads a thread keep enough bytes in flight, and more cost registers.
 int64_t wanted_lanes(const Call& call) {
-  return ceil_div<int64_t>(packs_of(call), call.fused ? most_held_slots(call) : 2);
+  return ceil_div<int64_t>(packs_of(call),
+                           call.variant != Variant::kPlain ? most_held_slots(call) : 2);
 }
 
 // How many parts would give every multiprocessor some work.
@@ -60,7 +59,7 @@ Plan plan_span(const Call& call) {
   const Rows& rows = call.rows;
   if (!call.packable || !call.dense)
     return refusal("the span schedule needs dense, aligned arrays");
-  const int most_slots = call.fused ? kFusedSpanSlots : kSpanSlots;
+  const int most_slots = call.variant != Variant::kPlain ? kGeneralSpanSlots : kSpanSlots;
   const int64_t slab_size = rows.width * rows.inner;
   const int aligned_slabs = call.pack / std::gcd<int64_t>(slab_size, call.pack) * 8 / call.pack;
   const int64_t slab_bytes = slab_size * kPackBytes / call.pack * call.inputs;
@@ -132,8 +131,10 @@ Plan plan_staged(const Call& call, Schedule schedule) {
   const int64_t round_packs =
       std::min<int64_t>(part_packs, most_bytes / (kPackBytes * call.inputs));
   plan.threads = plan.lanes =
-      round_packs * kPackBytes * call.inputs > call.shared_bytes_for(kOverlappingBlocks) ? 512
-                                                                                         : 256;
+      round_packs * kPackBytes * call.inputs > call.shared_bytes_for(kOverlappingBlocks) &&
+              call.variant != Variant::kGeneral
+          ? 512
+          : 256;
   plan.slots = round_packs == part_packs ? ceil_div<int64_t>(round_packs, plan.threads)
                                          : round_packs / plan.threads;
   plan.granule = granule_for(call, plan.threads);

@@ -13,7 +13,8 @@ constexpr int kSmallestPart = 8 * kKB;
 // The packs and lanes of a tile.
 void choose_tile(const Call& call, Plan& plan) {
   const Rows& rows = call.rows;
-  const bool may_pack = call.packable && !call.fused && rows.width * rows.inner % call.pack == 0;
+  const bool may_pack =
+      call.packable && call.variant == Variant::kPlain && rows.width * rows.inner % call.pack == 0;
   // A label names a column, and in a folded line a pack spans several.
   const bool may_fold = rows.inner <= kWarpThreads && rows.op != OpKind::kLoss;
   if (may_pack && rows.inner % call.pack != 0 && may_fold) {
@@ -46,7 +47,10 @@ Plan plan_columns(const Call& call, Schedule schedule) {
   const int64_t lines = tile.part_lines, tiles = rows.outer * tile.tiles_across;
   const int line_bytes = plan.lanes * (plan.pack > 1 ? kPackBytes : 4) * call.inputs;
   const int table_bytes_per_thread = (plan.pack + 1) * summary_words(rows) * 4;
-  const int most_threads = kThreads * table_bytes_per_thread * 2 > call.shared_bytes_for(kOverlappingBlocks) ? kThreads / 2 : kThreads;
+  const int most_threads =
+      kThreads * table_bytes_per_thread * 2 > call.shared_bytes_for(kOverlappingBlocks)
+          ? kThreads / 2
+          : kThreads;
   const int table_bytes = most_threads * table_bytes_per_thread;
   const int blocks =
       schedule == Schedule::kColumnsSplit ? kSureResidentThreads / kThreads : kOverlappingBlocks;

@@ -31,7 +31,7 @@ struct Call {
   int size;  // Of a value, in bytes.
   int pack;
   int64_t most_scratch_parts;
-  bool fused;
+  Variant variant;
   bool dense = true;
   bool packable = true;  // Rows are contiguous, and equally aligned in all arrays.
 

@@ -130,6 +130,13 @@ void add_options(RowsCase& spec, Random& random) {
   spec.other_dtype = kDTypes[random.below(3)];
 }
 
+// The options that have instances of their own.
+void add_masks(RowsCase& spec, Random& random) {
+  spec.where = random.below(2) ? kPerColumn : kPerEntry;
+  spec.scale = random.below(2) ? kScalar : kPerRow;
+  spec.lengths = random.below(2);
+}
+
 void run_rows(const cuda::DeviceFacts& device, int rounds) {
   Random random;
   for (const Shape& shape : kShapes) {
@@ -138,9 +145,10 @@ void run_rows(const cuda::DeviceFacts& device, int rounds) {
     if (needs_clusters && device.max_cluster_blocks == 1) continue;
     for (const auto& [op, phase] : kCalls) {
       for (int round = 0; round < rounds; ++round) {
-        const DType dtype = kDTypes[(round + int(op) + shape.width) % 3];
+        const DType dtype = kDTypes[(round + round / 3 + int(op) + shape.width) % 3];
         RowsCase spec{op, phase, shape.outer, shape.width, shape.inner, dtype, dtype};
-        if (round % 2) add_options(spec, random);
+        if (round % 3 == 1) add_masks(spec, random);
+        if (round % 3 == 2) add_options(spec, random);
         // The reference has no rule for what an infinite output or a given summary makes of them.
         spec.special_values = op != OpKind::kSoftmaxGrad && phase != Phase::kFinish;
         run(spec, shape.schedule);
@@ -173,7 +181,7 @@ int main(int count, char** arguments) {
     std::printf("No GPU to check: %s\n", error.c_str());
     return 2;
   }
-  check::run_rows(device, count > 1 ? std::atoi(arguments[1]) : 2);
+  check::run_rows(device, count > 1 ? std::atoi(arguments[1]) : 3);
   check::run_merges();
   std::printf("%d passed, %d failed\n", check::passed, check::failed);
   return check::failed != 0;

@@ -11,6 +11,17 @@
 
 namespace jax_softmax::cuda {
 
+// A cluster barrier. The ordinary one also fences global memory, which is slow under load.
+__device__ __forceinline__ void publish_shared_memory() {
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12080
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  __cluster_barrier_arrive_relaxed();
+  __cluster_barrier_wait();
+#elif __CUDA_ARCH__ >= 900
+  cooperative_groups::this_cluster().sync();
+#endif
+}
+
 struct Sharing {
   Meeting meeting;
   int parts;
@@ -45,9 +56,7 @@ class Exchange {
 
   // All threads call this between `post` and `fetch`,
   __device__ __forceinline__ void begin_fetching() const {
-#if __CUDA_ARCH__ >= 900
-    if (sharing_.meeting == Meeting::kCluster) cooperative_groups::this_cluster().sync();
-#endif
+    if (sharing_.meeting == Meeting::kCluster) publish_shared_memory();
   }
 
   __device__ __forceinline__ S fetch(int64_t row, int index, int part) const {

@@ -1,38 +1,50 @@
 // What a kernel knows at compile time of its arrays. `N` is the entries in a pack.
 #pragma once
 
-#include "core/problem.h"
+#include <type_traits>
+
+#include "cuda/plan.h"
 
 namespace jax_softmax::cuda {
 
-// One dtype for all arrays, and no options.
-template <DType kType, int N = 16 / size_of(kType)>
-struct Plain {
-  using Params = Rows;
-  static constexpr bool kFused = false;
+template <Variant kWhich, int N>
+struct FormatBase {
+  static constexpr Variant kVariant = kWhich;
   static constexpr int kPack = N;
-  static JS_INLINE DType dtype(DType) { return kType; }
+  static constexpr bool kHasOptions = kVariant != Variant::kPlain;
+  static constexpr bool kGeneral = kVariant == Variant::kGeneral;
+
+  // Plain kernels start sooner without the options' kilobyte of parameters.
+  using Params = std::conditional_t<kHasOptions, Problem, Rows>;
   static JS_INLINE const Rows& rows(const Rows& params) { return params; }
-  static const Rows& params(const Problem& problem) { return problem.rows; }
-};
-
-// Dtypes and options are read at run time. With N = 8 the inputs are 16-bit.
-template <int N>
-struct Fused {
-  using Params = Problem;
-  static constexpr bool kFused = true;
-  static constexpr int kPack = N;
-  static JS_INLINE DType dtype(DType given) { return given; }
   static JS_INLINE const Rows& rows(const Problem& params) { return params.rows; }
-  static const Problem& params(const Problem& problem) { return problem; }
+  static const Params& params(const Problem& problem) {
+    if constexpr (kHasOptions) {
+      return problem;
+    } else {
+      return problem.rows;
+    }
+  }
 };
 
-// Calls visit(Plain<dtype>{}), with packs of 16 bytes, or else of one entry.
-template <bool kPacked = true, class Visit>
-auto visit_plain(DType dtype, Visit visit) {
-  if (dtype == DType::kFloat32) return visit(Plain<DType::kFloat32, kPacked ? 4 : 1>{});
-  if (dtype == DType::kFloat16) return visit(Plain<DType::kFloat16, kPacked ? 8 : 1>{});
-  return visit(Plain<DType::kBFloat16, kPacked ? 8 : 1>{});
+template <Variant kVariant, DType kType, int N>
+struct Typed : FormatBase<kVariant, N> {
+  static JS_INLINE DType dtype(DType) { return kType; }
+};
+
+// With N = 8 the inputs are 16-bit.
+template <int N>
+struct General : FormatBase<Variant::kGeneral, N> {
+  static JS_INLINE DType dtype(DType given) { return given; }
+};
+
+// Calls visit(Typed{}), with packs of 16 bytes, or else of one entry.
+template <Variant kVariant, bool kPacked = true, class Visit>
+auto visit_typed(DType dtype, Visit visit) {
+  constexpr int kWide = kPacked ? 4 : 1, kNarrow = kPacked ? 8 : 1;
+  if (dtype == DType::kFloat32) return visit(Typed<kVariant, DType::kFloat32, kWide>{});
+  if (dtype == DType::kFloat16) return visit(Typed<kVariant, DType::kFloat16, kNarrow>{});
+  return visit(Typed<kVariant, DType::kBFloat16, kNarrow>{});
 }
 
 }  // namespace jax_softmax::cuda

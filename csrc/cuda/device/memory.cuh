@@ -114,7 +114,7 @@ __device__ __forceinline__ char* pin(const char* address) {
 }
 
 __device__ __forceinline__ uint4* dynamic_shared_memory() {
-  extern __shared__ uint4 memory[];
+  extern __shared__ __align__(128) uint4 memory[];
   return memory;
 }
 

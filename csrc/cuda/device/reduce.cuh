@@ -1,6 +1,8 @@
 // Merges summaries between the threads of one block. Every order is fixed, so the bits are too.
 #pragma once
 
+#include <climits>
+
 #include "cuda/device/math.cuh"
 
 namespace jax_softmax::cuda {
@@ -11,6 +13,22 @@ __device__ __forceinline__ float from_lane_xor(float value, int distance) {
   return __shfl_xor_sync(~0u, value, distance);
 }
 
+// For the lanes that merge_lanes merges. No value is NaN.
+__device__ __forceinline__ float max_of_lanes(float value, int lanes, int stride) {
+#if __CUDA_ARCH__ >= 800
+  if (lanes == kWarpSize && stride == 1) {
+    // A warp reduces integers in one instruction, and this map keeps the floats' order.
+    const auto flip_negative = [](int bits) { return bits ^ (bits >> 31 & INT_MAX); };
+    return __int_as_float(
+        flip_negative(__reduce_max_sync(~0u, flip_negative(__float_as_int(value)))));
+  }
+#endif
+  for (int distance = lanes / 2; distance >= stride; distance >>= 1) {
+    value = fmaxf(value, from_lane_xor(value, distance));
+  }
+  return value;
+}
+
 // Merges the lanes whose numbers differ only in the bits from `stride` up to `lanes`, both powers
 // of two. Agreeing on the maximum first needs one exponential, not one a step.
 template <class M, unsigned kFields>
@@ -18,11 +36,7 @@ __device__ __forceinline__ Summary<M, kFields> merge_lanes(Summary<M, kFields> s
                                                            int lanes = kWarpSize, int stride = 1) {
   if (lanes <= stride) return summary;
   if constexpr (kFields & kExponential) {
-    float max = summary.max;
-    for (int distance = lanes / 2; distance >= stride; distance >>= 1) {
-      max = M::max(max, from_lane_xor(max, distance));
-    }
-    summary.move_to(max);
+    summary.move_to(max_of_lanes(summary.max, lanes, stride));
   }
   for (int distance = lanes / 2; distance >= stride; distance >>= 1) {
     summary.add_sums({summary.max, from_lane_xor(summary.exp_sum, distance),

@@ -22,17 +22,17 @@ class OperandRow {
 
   // A byte an entry.
   template <int N>
-  __device__ __forceinline__ uint2 load_flags(const Operand& operand, int column) const {
-    const char* from = first_ + column * operand.column_stride;
-    if (N > 1 && is_vector(operand, from, N)) {
+  __device__ __forceinline__ uint2 load_flags(int64_t stride, unsigned column) const {
+    const char* from = first_ + column * stride;
+    if (N > 1 && is_vector(stride, from, N)) {
       return N == 8 ? __ldg(reinterpret_cast<const uint2*>(from))
                     : uint2{__ldg(reinterpret_cast<const uint32_t*>(from))};
     }
     uint32_t words[2] = {};
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      words[i / 4] |= uint32_t{__ldg(reinterpret_cast<const uint8_t*>(from))} << i % 4 * 8;
-      from += operand.column_stride;
+      words[i / 4] |= uint32_t{__ldg(reinterpret_cast<const uint8_t*>(from + i * stride))}
+                      << i % 4 * 8;
     }
     return {words[0], words[1]};
   }
@@ -43,7 +43,7 @@ class OperandRow {
     const int64_t step = operand.column_stride * size;
     const char* from = first_ + column * step;
     __builtin_assume(__isGlobal(from));
-    if (N > 1 && is_vector(operand, from, 4 * size)) {
+    if (N > 1 && is_vector(operand.column_stride, from, 4 * size)) {
 #pragma unroll
       for (int i = 0; i < N; i += 4) {
         decode<4>(load_bits<4>(from + i * size, operand.dtype), operand.dtype, to + i);
@@ -58,8 +58,8 @@ class OperandRow {
   }
 
  private:
-  static __device__ bool is_vector(const Operand& operand, const char* from, int bytes) {
-    return operand.column_stride == 1 && (reinterpret_cast<uintptr_t>(from) & (bytes - 1)) == 0;
+  static __device__ bool is_vector(int64_t stride, const char* from, int bytes) {
+    return stride == 1 && (reinterpret_cast<uintptr_t>(from) & (bytes - 1)) == 0;
   }
 
   const char* first_ = nullptr;
@@ -77,14 +77,14 @@ class Row {
       return static_cast<int>(max(column - first_column, int64_t{-1}));
     };
     if constexpr (Op::kFields & kPicked) label_ = relative(Format::rows(params).labels[row]);
-    if constexpr (Format::kFused) {
+    if constexpr (Format::kHasOptions) {
       const Options& options = params.options;
       const auto floats = [&](const Operand& operand) {
         return OperandRow(operand, size_of(operand.dtype), row, first_column);
       };
       where_ = OperandRow(options.where, 1, row, first_column);
       scale_ = floats(options.scale);
-      extra_ = floats(kFromOutput ? options.logits : options.bias);
+      if (Format::kGeneral) extra_ = floats(kFromOutput ? options.logits : options.bias);
       if (options.scale.data && options.scale.column_stride == 0) {
         scale_.load_floats<1>(options.scale, 0, &row_scale_);
       }
@@ -96,14 +96,15 @@ class Row {
 
   // False for a pack that `lengths` cuts off, which is then not read.
   __device__ __forceinline__ bool reaches(int column) const {
-    return !Format::kFused || column < length_;
+    return !Format::kHasOptions || column < length_;
   }
 
   template <int N>
   __device__ __forceinline__ uint2 load_mask(const Params& params, int column) const {
-    if constexpr (Format::kFused) {
+    if constexpr (Format::kHasOptions) {
       if (params.options.where.data && reaches(column)) {
-        return where_.load_flags<N>(params.options.where, column);
+        return where_.load_flags<N>(Format::kGeneral ? params.options.where.column_stride : 1,
+                                    column);
       }
     }
     return {0x01010101, 0x01010101};
@@ -117,11 +118,11 @@ class Row {
     pack.label = label_ - column;
 #pragma unroll
     for (int i = 0; i < N; ++i) pack.slope[i] = 1;
-    if constexpr (Format::kFused) {
+    if constexpr (Format::kHasOptions) {
       // The product gathers the lowest bit of each byte in the top byte.
       pack.keep = mask.x * 0x01020408 >> 24 | (N > 4 ? mask.y * 0x10204080 >> 24 & 0xf0 : 0);
       pack.keep &= (1u << min(max(length_, column) - column, N)) - 1;
-      if (reaches(column)) transform(params.options, pack, column);
+      if (!Format::kGeneral || reaches(column)) transform(params.options, pack, column);
       if constexpr (!kFromOutput) {
 #pragma unroll
         for (int i = 0; i < N; ++i) pack.value[i] = pack.keep >> i & 1 ? pack.value[i] : -INFINITY;
@@ -145,8 +146,9 @@ class Row {
                                             int column) const {
     float given[N] = {}, operand[N];
     float* logits = kFromOutput ? given : pack.value;
-    if (kFromOutput && options.softcap != 0) extra_.load_floats<N>(options.logits, column, given);
-    if (options.scale.column_stride != 0 && options.scale.data) {
+    if (Format::kGeneral && kFromOutput && options.softcap != 0)
+      extra_.load_floats<N>(options.logits, column, given);
+    if (Format::kGeneral && options.scale.column_stride != 0 && options.scale.data) {
       scale_.load_floats<N>(options.scale, column, operand);
 #pragma unroll
       for (int i = 0; i < N; ++i) apply_scale<Math>(logits[i], pack.slope[i], operand[i]);
@@ -154,6 +156,7 @@ class Row {
 #pragma unroll
       for (int i = 0; i < N; ++i) apply_scale<Math>(logits[i], pack.slope[i], row_scale_);
     }
+    if (!Format::kGeneral) return;
     if (options.softcap != 0) {
       const float inverse = Math::reciprocal(options.softcap);
       const float refined = fmaf(fmaf(-inverse, options.softcap, 1), inverse, inverse);

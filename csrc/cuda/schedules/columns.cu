@@ -109,7 +109,7 @@ class Round {
 
   template <class Visit>
   __device__ __forceinline__ void for_each_line(Visit visit) const {
-    constexpr int kUnroll = Format::kFused || N == 8 ? 1 : N == 4 ? 2 : 4;
+    constexpr int kUnroll = Format::kGeneral || N == 8 ? 1 : N == 4 ? 2 : 4;
     wait_for_copies();
 #pragma unroll kUnroll
     for (int line = threadIdx.y; line < lines_; line += blockDim.y) {
@@ -261,7 +261,8 @@ cudaError_t launch_columns(const Launch& launch) {
   };
   if (plan.pack == 1) return visit_single(launch, start);
   return visit_op(rows.op, [&](auto op) {
-    return visit_plain(rows.values.dtype, [&](auto format) { return start(op, format); });
+    return visit_typed<Variant::kPlain>(rows.values.dtype,
+                                        [&](auto format) { return start(op, format); });
   });
 }
 

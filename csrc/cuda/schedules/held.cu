@@ -32,10 +32,10 @@ cudaError_t launch_held(const Launch& launch) {
     using Op = decltype(op);
     using Format = decltype(format);
     auto kernel = held_kernel<Op, Format, 2>;
-    if constexpr (!Format::kFused) {
+    if constexpr (!Format::kHasOptions) {
       if (plan.slots == 1) kernel = held_kernel<Op, Format, 1>;
     }
-    if constexpr (!Format::kFused || std::is_same_v<Op, Softmax>) {
+    if constexpr (max_held_slots(Format::kVariant, Op::kHasCotangent) == 4) {
       if (plan.slots > 2) kernel = held_kernel<Op, Format, 4>;
     }
     return enqueue(kernel, grid, launch.stream, Format::params(launch.problem), plan.granule);

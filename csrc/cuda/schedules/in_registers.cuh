@@ -67,10 +67,11 @@ __device__ __forceinline__ void run_in_registers(const typename Format::Params& 
   auto own = SummaryOf<Op>::up_to(peak);
   for_each_pack([&](auto& pack, int, int, const auto&) { pack.add_to(own); });
 
-  const auto summary = phase == Phase::kFinish            ? given_summary<Op>(rows, row_number)
+  const auto summary = phase == Phase::kFinish                 ? given_summary<Op>(rows, row_number)
                        : !kInSharedMemory && lanes > kWarpSize ? merge_block(own, lane, lanes)
                                                                : merge_lanes(own, lanes);
-  if (kTeam == Team::kFromShared) __syncwarp();  // The results replace what idle threads were reading.
+  if (kTeam == Team::kFromShared)
+    __syncwarp();  // The results replace what idle threads were reading.
   if (!share.writes) return;
   if (phase == Phase::kSummarise) {
     if (lane == 0) write_summary(rows.summary, row_number, summary);

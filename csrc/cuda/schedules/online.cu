@@ -60,8 +60,9 @@ __global__ void __launch_bounds__(1024)
 cudaError_t launch_online(const Launch& launch) {
   const Rows& rows = launch.problem.rows;
   return visit_op(rows.op, [&](auto op) {
-    return enqueue(online_kernel<decltype(op), Fused<1>>, {rows.count(), dim3(launch.plan.threads)},
-                   launch.stream, launch.problem, Divisor(rows.inner));
+    return enqueue(online_kernel<decltype(op), General<1>>,
+                   {rows.count(), dim3(launch.plan.threads)}, launch.stream, launch.problem,
+                   Divisor(rows.inner));
   });
 }
 

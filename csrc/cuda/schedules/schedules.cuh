@@ -27,8 +27,10 @@ template <class Visit>
 cudaError_t visit_packed(const Launch& launch, Visit visit) {
   return visit_op(launch.problem.rows.op, [&](auto op) {
     const auto with = [&](auto format) { return visit(op, format); };
-    if (!launch.plan.fused) return visit_plain(launch.problem.rows.values.dtype, with);
-    return launch.plan.pack == 8 ? with(Fused<8>{}) : with(Fused<4>{});
+    const DType dtype = launch.problem.rows.values.dtype;
+    if (launch.plan.variant == Variant::kPlain) return visit_typed<Variant::kPlain>(dtype, with);
+    if (launch.plan.variant == Variant::kMasked) return visit_typed<Variant::kMasked>(dtype, with);
+    return launch.plan.pack == 8 ? with(General<8>{}) : with(General<4>{});
   });
 }
 
@@ -37,8 +39,8 @@ template <class Visit>
 cudaError_t visit_single(const Launch& launch, Visit visit) {
   return visit_op(launch.problem.rows.op, [&](auto op) {
     const auto with = [&](auto format) { return visit(op, format); };
-    if (!launch.plan.fused) return visit_plain<false>(launch.problem.rows.values.dtype, with);
-    return with(Fused<1>{});
+    if (launch.plan.variant != Variant::kPlain) return with(General<1>{});
+    return visit_typed<Variant::kPlain, false>(launch.problem.rows.values.dtype, with);
   });
 }
 

@@ -37,8 +37,9 @@ __device__ __forceinline__ void run_rows(const typename Format::Params& params,
     const unsigned row = min(wanted, count - 1);
     unsigned start = row * width;
     if (inner > 1) start = static_cast<unsigned>(by_inner.divide(row)) * (width - 1) * inner + row;
-    run_in_registers<kFewer, kSlots, Team::kFromShared>(params, first_row + row, shared + start,
-                                           {inner, 0, static_cast<int>(width), -1, wanted < count});
+    run_in_registers<kFewer, kSlots, Team::kFromShared>(
+        params, first_row + row, shared + start,
+        {inner, 0, static_cast<int>(width), -1, wanted < count});
   }
 }
 
@@ -83,8 +84,8 @@ __global__ void __launch_bounds__(kMaxSpanThreads, 4)
 
   const int64_t first_row = first_slab * rows.inner;
   const int count = slabs * static_cast<int>(rows.inner);
-  if constexpr (Format::kFused) {
-    run_rows<0, kFusedSpanSlots>(params, shared, slots, by_inner, first_row, count);
+  if constexpr (Format::kGeneral) {
+    run_rows<0, kGeneralSpanSlots>(params, shared, slots, by_inner, first_row, count);
   } else if (blockDim.x > 1 || rows.inner > 1 || rows.phase != Phase::kWhole ||
              !run_tiny_rows<2>(rows, shared, count)) {
     run_rows<0, 2, 4, 6, 8, 12, kSpanSlots>(params, shared, slots, by_inner, first_row, count);

@@ -49,7 +49,7 @@ class Round {
  private:
   template <class Visit>
   __device__ __forceinline__ void for_each_pack(Visit visit) const {
-    constexpr int kUnroll = Format::kFused ? 1 : 2;
+    constexpr int kUnroll = Format::kGeneral ? 1 : 2;
     const auto mask_of = [&](int i) {
       return i < packs_ ? row_.template load_mask<N>(params_, i * N) : uint2{};
     };
@@ -92,7 +92,7 @@ __device__ __forceinline__ SummaryOf<Op> merge_parts(const Sharing& sharing,
 }
 
 template <class Op, class Format>
-__global__ void __launch_bounds__(kMaxStagedThreads)
+__global__ void __launch_bounds__(max_staged_threads(Format::kGeneral))
     staged_kernel(const __grid_constant__ typename Format::Params params,
                   const __grid_constant__ Sharing sharing, StagedGeometry geometry, int granule,
                   int ahead) {
