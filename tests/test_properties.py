@@ -29,12 +29,9 @@ def for_all(request, backend, shard):
     """Calls test(example) for the examples of strategy(most_entries)."""
     large = request.config.getoption("--large-draw")
     most_entries = {"cuda": 2**19, "cpu": 2**17}.get(backend, 2**12)
-    phases = [hypothesis.Phase.generate]
-    if backend != "cuda":  # Shrinking takes minutes, which a GPU seldom has to spare.
-        phases.append(hypothesis.Phase.shrink)
     settings = hypothesis.settings(
         max_examples=60 if large else 25,
-        phases=phases,
+        phases=[hypothesis.Phase.generate],  # Each step of shrinking would be a compilation.
         database=None,
         deadline=None,
         report_multiple_bugs=False,

@@ -85,7 +85,12 @@ class _Loss(_Rows):
     def __init__(
         self, logits, labels, ignore_index=None, label_smoothing=0.0, z_loss=0.0, **options
     ):
-        super().__init__(logits, **options)
+        where, counted = options.pop("where", None), True
+        rows = np.delete(np.shape(logits), options.get("axis", -1))
+        has_their_rank = where is not None and np.ndim(where) == len(rows)
+        if has_their_rank and np.all((np.shape(where) == rows) | np.equal(np.shape(where), 1)):
+            where, counted = None, where  # As in optax, it masks examples and not classes.
+        super().__init__(logits, where=where, **options)
         self.smoothing, self.z_loss = label_smoothing, z_loss
         labels = self.per_row(labels).astype(np.int64)
         axes = np.atleast_1d(self.axis) % self.keep.ndim
@@ -95,6 +100,7 @@ class _Loss(_Rows):
         self.valid = (labels >= 0) & (labels < np.prod(sizes))
         self.count = self.sum(1.0)
         self.ignored = (self.count == 0) & self.valid | (labels == ignore_index)
+        self.ignored |= ~self.per_row(counted)
 
     def terms(self):
         """What the loss adds up. A term of weight 0 is left out, since 0 * inf is NaN."""
