@@ -1,6 +1,7 @@
 #include "cpu/launch.h"
 
 #include <memory>
+#include <new>
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -25,7 +26,8 @@ bool try_sharing_groups(const Problem& problem, const Plan& plan, const Workers&
   const RowKernels& kernels = instruction_set().rows;
   const Rows& rows = problem.rows;
   const int64_t entries = rows.count() * rows.width;
-  const int64_t branches = branch_count(plan.chunks), count = plan.groups * branches;
+  const int64_t branches = ceil_div(plan.chunks, plan.branch_chunks),
+                count = plan.groups * branches;
   const int64_t summary_floats = kSummaryFields * round_up(plan.group_rows, kernels.lanes);
   const int64_t allowed_bytes = kFreeScratchBytes + entries * size_of(rows.values.dtype) / 100;
   if (count * summary_floats * int64_t{sizeof(float)} > allowed_bytes) return false;

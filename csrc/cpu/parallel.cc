@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <exception>
 #include <memory>
 #include <mutex>
 
@@ -98,7 +99,11 @@ void parallel_for(const Workers& workers, int64_t count, int64_t entries_per_ite
   }
   const int64_t tasks = std::min({count, threads * kTasksPerThread, entries / kMinEntriesPerTask});
   const auto queue = std::make_shared<TaskQueue>(Range{0, count}, tasks, work);
-  for (int64_t i = 1; i < threads; ++i) workers.schedule([queue] { queue->drain(); });
+  try {
+    for (int64_t i = 1; i < threads; ++i) workers.schedule([queue] { queue->drain(); });
+  } catch (const std::exception&) {
+    // Out of threads or memory. Whoever has started does all the tasks.
+  }
   queue->drain();
   queue->wait();
 }

@@ -7,8 +7,7 @@
 namespace jax_softmax::cpu {
 namespace {
 
-// Shorter runs of a strided array waste cache lines and defeat the hardware's prefetcher.
-constexpr int kMinStripRows = 256;
+constexpr int kMaxBranches = 32;
 // Wider rows fill enough vectors to do without a transposition.
 constexpr int kMaxNarrowWidth = 32;
 
@@ -30,39 +29,46 @@ Schedule choose_schedule(const Rows& rows, int lanes) {
   return rows.inner < lanes ? Schedule::kInterleaved : Schedule::kColumns;
 }
 
-// As many whole vectors as fit a tile whose other side is `other_side`.
-int64_t tile_side(int64_t other_side, int lanes) {
-  return kTileFloats / other_side / lanes * lanes;
+// How many entries to gather from several short rows. Memory sets softmax_grad's pace, and is
+// fastest when reads and writes alternate quickly.
+int batch_entries(OpKind op) { return op == OpKind::kSoftmaxGrad ? 512 : 2048; }
+
+// The whole vectors, at least one, that make up `entries` with a tile's other side.
+int64_t tile_side(int entries, int64_t other_side, int lanes) {
+  return std::max<int64_t>(entries / other_side / lanes, 1) * lanes;
 }
 
 void cut_into_tiles(const Rows& rows, int lanes, Plan& plan) {
+  const int batch = batch_entries(rows.op);
   const int64_t padded_width = round_up<int64_t>(rows.width, lanes);
   switch (plan.schedule) {
     case Schedule::kRows:
       plan.chunk_columns = std::min<int64_t>(padded_width, kTileFloats);
-      plan.group_rows = std::min(kTileFloats / plan.chunk_columns, lanes);
+      plan.group_rows = std::clamp(batch / plan.chunk_columns, 1, lanes);
       plan.groups = ceil_div<int64_t>(rows.outer, plan.group_rows);
       break;
     case Schedule::kInterleaved:
-      plan.chunk_columns = std::min(padded_width, tile_side(rows.inner, lanes));
+      plan.chunk_columns = std::min(padded_width, tile_side(kTileFloats, rows.inner, lanes));
       plan.group_rows = rows.inner;
       plan.groups = rows.outer;
       break;
     case Schedule::kColumns:
-      plan.group_rows =
-          std::min(std::clamp<int64_t>(tile_side(rows.width, lanes), kMinStripRows, kMaxGroupRows),
-                   round_up<int64_t>(rows.inner, lanes));
+      // Fewer rows side by side would waste cache lines and defeat the hardware's prefetcher.
+      plan.group_rows = std::min(std::clamp<int64_t>(tile_side(kTileFloats, rows.width, lanes),
+                                                     kMaxChunkedRows, kMaxGroupRows),
+                                 round_up<int64_t>(rows.inner, lanes));
       plan.chunk_columns = std::min<int64_t>(rows.width, kTileFloats / plan.group_rows);
       plan.groups = rows.outer * ceil_div<int64_t>(rows.inner, plan.group_rows);
       break;
     case Schedule::kNarrow:
-      const int64_t slabs = std::min(tile_side(rows.width * rows.inner, lanes),
-                                     kMaxGroupRows / rows.inner / lanes * lanes);
+      const int64_t slabs = std::min(tile_side(batch, rows.width * rows.inner, lanes),
+                                     tile_side(kMaxGroupRows, rows.inner, lanes));
       plan.chunk_columns = rows.width;
       plan.group_rows = slabs * rows.inner;
       plan.groups = ceil_div(rows.outer, slabs);
   }
   plan.chunks = ceil_div<int64_t>(rows.width, plan.chunk_columns);
+  while (plan.branch_chunks * kMaxBranches < plan.chunks) plan.branch_chunks *= 2;
 }
 
 TileLayout lay_out_tile(const Problem& problem, const Plan& plan, int lanes) {

@@ -1,4 +1,4 @@
-// Cuts a problem into tiles: float32 copies of a few rows' entries that fit in the L1 cache.
+// Cuts a problem into tiles: pieces of a few rows that fit in the L1 cache as float32.
 //
 // A group of rows is the unit of work. Its columns are cut into chunks, and each chunk is a tile.
 #pragma once
@@ -13,8 +13,8 @@ inline constexpr int kTileFloats = 4096;
 inline constexpr int kMaxGroupRows = 512;
 // A thread's stack space for tiles: 65536 entries and their chunks' maxima.
 inline constexpr int kPoolFloats = 66 * 1024;
-// Summaries merge in a tree this wide, so that rounding grows only with its depth.
-inline constexpr int kFanOut = 32;
+// A group with more rows than this has only one chunk.
+inline constexpr int kMaxChunkedRows = 128;
 
 enum class Schedule : int32_t {
   kRows,         // Vectors run along a row,
@@ -41,6 +41,8 @@ struct Plan {
   int chunk_columns = 0;
   int64_t groups = 0;
   int64_t chunks = 0;
+  // Chunks' summaries merge in a binary tree. A branch is a subtree that a thread can take.
+  int64_t branch_chunks = 1;
   TileLayout layout;
   bool has_options = false;
   // A group's tiles all stay in the pool, so each entry is read and exponentiated once.
@@ -58,11 +60,6 @@ struct Range {
     return {begin + size() * index / count, begin + size() * (index + 1) / count};
   }
 };
-
-// How many subtrees the summary of that many chunks has.
-JS_INLINE constexpr int64_t branch_count(int64_t chunks) {
-  return chunks < kFanOut ? chunks : kFanOut;
-}
 
 JS_INLINE bool is_dense(const Array& array, const Rows& rows) {
   return array.column_stride == rows.inner && array.outer_stride == rows.width * rows.inner;

@@ -1,6 +1,8 @@
 // Runs every path of the CPU kernels on exactly sized buffers and judges it against float64.
 // It checks the instruction set that $JAX_SOFTMAX_CPU_ISA allows, so run it once for each.
+#include <algorithm>
 #include <cstdio>
+#include <cstring>
 #include <set>
 #include <string>
 #include <thread>
@@ -94,12 +96,18 @@ void check_shapes(Tally& tally) {
     check_shape(19, 3, inner, random, tally);
     check_shape(2, 4200 / inner, inner, random, tally);
   }
-  constexpr int64_t kShapes[][3] = {
-      {1, 1, 1},      {1100, 2, 1},  {7, 781, 1},   {2, 4095, 1},  {2, 4096, 1}, {6, 4097, 1},
-      {2, 1, 1030},   {1, 41, 300},  {1, 3, 600},   {140, 999, 1},  // Several threads.
-      {1, 140001, 1}, {1, 45001, 3}, {1, 530, 270},                 // Threads that share a row.
-  };
-  for (const auto& [outer, width, inner] : kShapes) check_shape(outer, width, inner, random, tally);
+  // Around a tile's end. The last ones leave a final chunk of less and of more than a vector.
+  for (const int width : {781, 4095, 4096, 4097, 4133}) check_shape(6, width, 1, random, tally);
+  check_shape(1, 1, 1, random, tally);
+  // Several groups.
+  check_shape(1100, 2, 1, random, tally);
+  check_shape(2, 1, 1030, random, tally);
+  check_shape(1, 41, 300, random, tally);
+  // Threads that take a group each, then threads that share one.
+  check_shape(140, 999, 1, random, tally);
+  check_shape(1, 140001, 1, random, tally);
+  check_shape(1, 45001, 3, random, tally);
+  check_shape(1, 1100, 130, random, tally);
 }
 
 // Moves a dense [outer, width] array to or from one with gaps, whose strides may be negative.
@@ -160,6 +168,21 @@ void check_strides(Tally& tally) {
   }
 }
 
+// The input's buffer ends where `lengths` does, so AddressSanitizer would see a read of the rest.
+void check_cut_off_entries_are_not_read(Tally& tally) {
+  for (const int32_t length : {1, 21, 4096, 4101}) {
+    RowsCase spec{OpKind::kSoftmax, Phase::kWhole, 1, 9000};
+    spec.lengths = true;
+    RowsData data(spec);
+    std::memcpy(data.lengths.data(), &length, sizeof length);
+    Bytes kept(data.values.bytes.begin(), data.values.bytes.begin() + length * sizeof(float));
+    Problem problem = data.problem(in_place);
+    problem.rows.values.data = kept.data();
+    cpu::launch_rows(problem, {});
+    tally.record("length " + std::to_string(length), verdict(data));
+  }
+}
+
 void check_merges(Tally& tally) {
   constexpr int64_t kShapes[][3] = {{1, 1, 1},   {3, 5, 0},    {4, 7, 3},    {8, 5, 128},
                                     {65, 3, 17}, {4200, 3, 2}, {3, 3, 2100}, {9, 200, 80}};
@@ -184,6 +207,7 @@ int main() {
   check::Tally tally;
   check::check_shapes(tally);
   check::check_strides(tally);
+  check::check_cut_off_entries_are_not_read(tally);
   check::check_merges(tally);
   for (const char* schedule : {"rows", "interleaved", "columns", "narrow"}) {
     tally.record(schedule, tally.schedules.count(schedule) ? "" : "no case reached this schedule");

@@ -80,7 +80,7 @@ class Passes {
   static constexpr bool kStoresWeights =
       std::is_same_v<Op, Softmax> || std::is_same_v<Op, LogSoftmaxGrad>;
   // Longer runs of additions would let rounding errors pile up.
-  static constexpr int kAdditionsPerRun = 64;
+  static constexpr int kAdditionsPerRun = 16;
 
   struct Finisher {
     typename Op::template Finish<M> finish;
@@ -94,6 +94,8 @@ class Passes {
       return {values.for_strand(s), cotangent.for_strand(s), out.for_strand(s)};
     }
     JS_INLINE void fetch_next() {
+      // So little arithmetic keeps the hardware's own prefetcher going, and that one is faster.
+      if constexpr (View::kIsDirect && !kIsExponential) return;
       values.fetch_next();
       if constexpr (Op::kHasCotangent) cotangent.fetch_next();
       out.fetch_next();
@@ -133,15 +135,15 @@ class Passes {
       visit(Step{at, weights + slot, entry, is_new});
     };
 
-    const int whole = View::kHasTail ? lesser(end, width / kLanes) : end;
+    const int whole = View::kIsDirect ? lesser(end, width / kLanes) : end;
     Ints columns = view.first_columns + begin * view.column_step;
     int64_t at = begin * view.step;
     for (; at < whole * view.step; at += view.step, columns += view.column_step) {
       // A tile's padding adds nothing to any sum but the loss's total.
-      const bool shows_padding = kHasLabels && !View::kHasTail && !View::kHasMask;
+      const bool shows_padding = kHasLabels && !View::kIsDirect && !View::kHasMask;
       step(at, at, columns, shows_padding ? columns < width : ~Ints{});
     }
-    if (View::kHasTail && whole < end) {
+    if (View::kIsDirect && whole < end) {
       columns = lane_numbers() + (width - kLanes);
       step(at, width - kLanes, columns, columns >= whole * kLanes);
     }
@@ -152,7 +154,7 @@ class Passes {
     if constexpr (!kIsExponential) return even;
     const View view(tile_, s);
     if (view.count == 0) return even;
-    const int64_t last = View::kHasTail ? tile_.columns - kLanes : (view.count - 1) * view.step;
+    const int64_t last = View::kIsDirect ? tile_.columns - kLanes : (view.count - 1) * view.step;
     int64_t at = 0;
     for (; at + view.step < last; at += 2 * view.step) {
       even = M::max(even, view.value(at));
@@ -168,6 +170,7 @@ class Passes {
     Lookaheads ahead = ahead_.for_strand(s);
     const Summaries empty = {max, splat(0), splat(0), splat(0)};
     Summaries total = empty;
+    Floats carry = splat(0);
     for (int begin = 0; begin < view.count; begin += kAdditionsPerRun) {
       Summaries run = empty;
       const auto add = [&](Step step) JS_INLINE_LAMBDA {
@@ -179,7 +182,11 @@ class Passes {
         Op::add(run, step.entry, M::select(step.is_new, weight, splat(0)));
       };
       for_each_step(view, s, begin, lesser(begin + kAdditionsPerRun, view.count), add);
+      // Kahan's summation: beside one dominant weight, a whole run can round away.
+      const Floats before = total.exp_sum;
+      run.exp_sum += carry;
       total.add_sums(run);
+      carry = M::select(total.exp_sum <= FLT_MAX, run.exp_sum - (total.exp_sum - before), splat(0));
     }
     return total;
   }

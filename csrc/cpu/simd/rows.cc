@@ -29,34 +29,36 @@ class GroupRun {
         pool_(pool) {}
 
   void run() {
-    if (rows_.phase != Phase::kFinish) summarise(all_chunks(), summaries_);
-    conclude(all_chunks());
+    const Range chunks = {0, plan_.chunks};
+    if (rows_.phase != Phase::kFinish) summarise(chunks);
+    conclude(chunks);
   }
 
   void summarise_branch(const Branch& branch) {
-    summarise(branch_of(all_chunks(), branch.index), summaries_);
+    summarise(chunks_of(branch));
     std::memcpy(branch.summaries + branch.index * branch.summary_floats, summaries_, bytes());
   }
 
   void finish_branch(const Branch& branch) {
     if (rows_.phase == Phase::kSummarise && branch.index > 0) return;
     if (rows_.phase != Phase::kFinish) {
-      merge_branches(all_chunks(), summaries_, [&](int64_t index, Summaries* result) {
+      const Range branches = {0, ceil_div(plan_.chunks, plan_.branch_chunks)};
+      merge_tree(branches, summaries_, [&](int64_t index, Summaries* result) {
         std::memcpy(result, branch.summaries + index * branch.summary_floats, bytes());
       });
     }
-    conclude(branch_of(all_chunks(), branch.index));
+    conclude(chunks_of(branch));
   }
 
  private:
   using M = VectorMath;
   using Summaries = Summary<M, Op::kFields>;
 
-  Range all_chunks() const { return {0, plan_.chunks}; }
   size_t bytes() const { return vectors_ * sizeof(Summaries); }
 
-  static Range branch_of(Range chunks, int64_t index) {
-    return chunks.piece(index, branch_count(chunks.size()));
+  Range chunks_of(const Branch& branch) const {
+    const int64_t begin = branch.index * plan_.branch_chunks;
+    return {begin, lesser(begin + plan_.branch_chunks, plan_.chunks)};
   }
 
   Tile tile_of(int64_t chunk) const {
@@ -70,22 +72,22 @@ class GroupRun {
     });
   }
 
-  template <class SummariseBranch>
-  void merge_branches(Range chunks, Summaries* result, SummariseBranch summarise_branch) {
-    summarise_branch(0, result);
-    for (int64_t index = 1; index < branch_count(chunks.size()); ++index) {
-      Summaries next[kMaxGroupVectors];
-      summarise_branch(index, next);
-      for (int v = 0; v < vectors_; ++v) result[v].merge(next[v]);
-    }
+  // Merges by pairs, so that rounding grows only with the logarithm of the width. Splitting at
+  // powers of two makes a tree of branches equal to the tree of their chunks.
+  template <class SummariseLeaf>
+  __attribute__((noinline)) void merge_tree(Range leaves, Summaries* result, SummariseLeaf leaf) {
+    if (leaves.size() == 1) return leaf(leaves.begin, result);
+    int64_t half = 1;
+    while (2 * half < leaves.size()) half *= 2;
+    Summaries second[kMaxChunkedRows / kLanes];
+    merge_tree({leaves.begin, leaves.begin + half}, result, leaf);
+    merge_tree({leaves.begin + half, leaves.end}, second, leaf);
+    for (int v = 0; v < vectors_; ++v) result[v].merge(second[v]);
   }
 
-  // Inlined into itself, it would multiply its stack frame.
-  __attribute__((noinline)) void summarise(Range chunks, Summaries* result) {
-    if (chunks.size() == 1) return summarise_chunk(chunks.begin, result);
-    merge_branches(chunks, result, [&](int64_t index, Summaries* branch) {
-      summarise(branch_of(chunks, index), branch);
-    });
+  void summarise(Range chunks) {
+    merge_tree(chunks, summaries_,
+               [&](int64_t chunk, Summaries* result) { summarise_chunk(chunk, result); });
   }
 
   __attribute__((noinline)) void summarise_chunk(int64_t chunk, Summaries* result) {

@@ -1,7 +1,6 @@
 // How the passes reach a strand's entries: in the tile's arrays, or where they lie in memory.
 //
-// A view's vectors lie `step` apart from position 0. It has `count` of them, the last of which may
-// be a tail.
+// A view has `count` vectors, which lie `step` apart from position 0.
 #pragma once
 
 #include "cpu/simd/storage.h"
@@ -12,7 +11,7 @@ namespace jax_softmax::cpu::JS_ISA {
 // For a tile between its `read` and its `write`. Results replace the values.
 template <bool kByLane, bool kWithMask>
 struct StagedView : Strand {
-  static constexpr bool kRowPerLane = kByLane, kHasMask = kWithMask, kHasTail = false;
+  static constexpr bool kRowPerLane = kByLane, kHasMask = kWithMask, kIsDirect = false;
 
   JS_INLINE StagedView(const Tile& tile, int index)
       : Strand(tile.strand<kRowPerLane>(index)),
@@ -30,10 +29,10 @@ struct StagedView : Strand {
   const TileLayout layout_;
 };
 
-// For a tile that is_direct. Its tail is the last kLanes entries, and overlaps the vector before.
+// For a tile that is_direct. Its last vector, the tail, moves back to end where the row does.
 template <class Format>
 struct DirectView : Strand {
-  static constexpr bool kRowPerLane = false, kHasMask = false, kHasTail = true;
+  static constexpr bool kRowPerLane = false, kHasMask = false, kIsDirect = true;
 
   JS_INLINE DirectView(const Tile& tile, int index)
       : Strand{index * tile.pitch, kLanes, tile.pitch / kLanes, lane_numbers(), kLanes},
