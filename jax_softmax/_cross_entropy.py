@@ -134,8 +134,9 @@ def _cross_entropy(
         summary = {name: jnp.where(counts, field, 0) for name, field in summary.items()}
         is_valid |= ~counts
     loss = _loss(summary, kept_classes, smoothing, z_loss)
-    # As a factor, the NaN shows in the row's gradient too.
-    return (loss * jnp.where(is_valid, 1, jnp.nan)).squeeze(axis)
+    # As a factor, the NaN shows in the row's gradient too. As a constant it would trip debug_nans.
+    one_or_nan = 1 + 0 / is_valid.astype(loss.dtype)
+    return (loss * one_or_nan).squeeze(axis)
 
 
 def _class_operands(

@@ -48,10 +48,15 @@ def shard_together(arrays: Arrays) -> Arrays:
     def conform(array: jax.Array) -> jax.Array:
         pairs = zip(array.shape, joint, strict=True)
         spec = PartitionSpec(*(None if size == 1 else entry for size, entry in pairs))
-        wanted = NamedSharding(sharded[0].mesh, spec)
-        return array if jax.typeof(array).sharding == wanted else jax.reshard(array, wanted)
+        return with_sharding(array, NamedSharding(sharded[0].mesh, spec))
 
     return {name: conform(array) for name, array in arrays.items()}
+
+
+def with_sharding(array: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """Changes only the type's sharding, so nothing happens outside an Explicit mesh."""
+    is_same = tuple(jax.typeof(array).sharding.spec) == tuple(sharding.spec)
+    return array if is_same else jax.reshard(array, sharding)
 
 
 @dataclasses.dataclass(frozen=True)

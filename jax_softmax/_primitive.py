@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from jax_softmax._backends import choice
-from jax_softmax._mesh import Arrays, Placement, Types, on_each_shard, vary_together
+from jax_softmax._mesh import Arrays, Placement, Types, on_each_shard, vary_together, with_sharding
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -96,12 +96,11 @@ class _Transposed(Kernel):
     def define(self, operands: Arrays) -> Arrays:
         fixed = {name: array for name, array in operands.items() if name not in self.linear}
         cotangents = {name: operands[_COTANGENT + name] for name in self.kernel.results}
-        like = {name: ad.zeros_like_aval(aval) for name, aval in self.types}
-        like = {
-            name: array for name, array in vary_together(operands | like).items() if name in like
-        }
+        zeros = {name: _conform(ad.Zero(aval), aval) for name, aval in self.types}
+        varied = vary_together(operands | zeros)
+        like = {name: varied[name] for name in zeros}
         (results,) = jax.linear_transpose(lambda x: self.kernel.define(fixed | x), like)(cotangents)
-        return results
+        return {name: _conform(results[name], aval) for name, aval in self.types}
 
     def transposed(self, fixed: Arrays, cotangents: Arrays, linear: Types) -> Arrays:
         results = self.kernel(fixed | cotangents)
@@ -124,6 +123,11 @@ def _positional(function: Any, kernel: Kernel, names: Sequence[str]) -> Any:
     return call
 
 
+def _conform(tangent: Any, aval: Any) -> jax.Array:
+    """Where no mesh is set, JAX lets a tangent or cotangent be sharded unlike its primal."""
+    return with_sharding(ad.instantiate_zeros(tangent), aval.sharding)
+
+
 def _abstract_eval(*avals: ShapedArray, kernel: Kernel, names: Sequence[str]) -> list[Any]:
     traced = jax.make_jaxpr(_positional(kernel.define, kernel, names))(*avals)
     return [aval.strip_weak_type() for aval in traced.out_avals]
@@ -138,7 +142,11 @@ def _jvp(
     moving = {name for name in names if type(tangent_of[name]) is not ad.Zero}
     terms = []
     if moving & kernel.linear:
-        linear = {n: ad.instantiate_zeros(tangent_of[n]) for n in names if n in kernel.linear}
+        linear = {
+            name: _conform(tangent_of[name], jax.typeof(operands[name]))
+            for name in names
+            if name in kernel.linear
+        }
         terms.append(kernel(operands | linear))
     if others := [name for name in names if name in moving - kernel.linear]:
         constants = operands | kernel.pinned(results)
@@ -155,13 +163,11 @@ def _transpose(
     unknown = {name for name in names if ad.is_undefined_primal(operands[name])}
     if not unknown <= kernel.linear:
         raise NotImplementedError(f"{kernel} is not linear in {sorted(unknown - kernel.linear)}")
-    linear = {
-        name: array.aval if name in unknown else jax.typeof(array)
-        for name, array in operands.items()
-        if name in kernel.linear
-    }
+    types = {name: a.aval if name in unknown else jax.typeof(a) for name, a in operands.items()}
+    linear = {name: aval for name, aval in types.items() if name in kernel.linear}
     fixed = {name: array for name, array in operands.items() if name not in linear}
-    given = _named(kernel.results, [ad.instantiate_zeros(c) for c in cotangents])
+    result_types = _abstract_eval(*types.values(), kernel=kernel, names=names)
+    given = _named(kernel.results, list(map(_conform, cotangents, result_types)))
     results = kernel.transposed(fixed, given, linear)
     return [results[name] if name in unknown else None for name in names]
 

@@ -72,6 +72,7 @@ def _sharding_attributes(
         own_factors = range(len(sizes), len(sizes) + len(shape) - batch_rank)
         mappings.append(f"[{', '.join(map(_factor_name, (*range(batch_rank), *own_factors)))}]")
         sizes += shape[batch_rank:]
+    sizes = [min(size, 2**30) for size in sizes]  # Its parser reads 32 bits.
     inputs, outputs = ", ".join(mappings[: len(operands)]), ", ".join(mappings[len(operands) :])
     factors = ", ".join(f"{_factor_name(number)}={size}" for number, size in enumerate(sizes))
     return {

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_softmax._mesh import Arrays
+from jax_softmax._mesh import Arrays, shard_together
 
 if TYPE_CHECKING:
     from jax_softmax._rows import RowKernel
@@ -80,8 +80,11 @@ def _define_without_options(kernel: RowKernel, operands: Arrays) -> Arrays:
 
 def _columns(kernel: RowKernel, operands: Arrays) -> jax.Array:
     (axis,) = kernel.axes
-    shape = [size if at == axis else 1 for at, size in enumerate(operands["values"].shape)]
-    return jax.lax.broadcasted_iota(jnp.int32, shape, axis)
+    values = operands["values"]
+    shape = [size if at == axis else 1 for at, size in enumerate(values.shape)]
+    columns = jax.lax.broadcasted_iota(jnp.int32, shape, axis)
+    # Where no mesh is set, JAX cannot transpose an implicit change of sharding.
+    return shard_together({"values": values, "columns": columns})["columns"]
 
 
 class _Entries:

@@ -20,8 +20,7 @@ def test_rows_and_classes_sharded_over_two_processes(tmp_path):
         coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
 
     def work(process):
-        local = {"JAX_PLATFORMS": "cpu", "no_proxy": "127.0.0.1", "no_grpc_proxy": "127.0.0.1"}
-        run_python(WORKER, coordinator, process, tmp_path, **local)
+        run_python(WORKER, coordinator, process, tmp_path, JAX_PLATFORMS="cpu")
         return np.load(tmp_path / f"results{process}.npz")
 
     gradient = oracle.gradients("cross_entropy", x, np.ones(8), labels=labels)["x"]

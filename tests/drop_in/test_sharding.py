@@ -168,12 +168,19 @@ def test_a_sharded_softmax_axis(name, how):
     assert_trees_close(actual, expected)
 
 
+@all_subjects
+def test_gradients_along_an_explicit_axis_with_no_mesh_set(name):
+    subject, (arrays, expected) = SUBJECTS[name], case(name)
+    placed = place(arrays, make_mesh(EXPLICIT, EXPLICIT), specs_of(subject, CLASSES)[0])
+    assert_trees_close(jax.jit(with_gradients(subject.on("cpu")))(placed), expected)
+
+
 @row_subjects
 @pytest.mark.parametrize("how", ["explicit", "axis_name"])
 def test_second_derivatives_along_a_sharded_axis(name, how):
     @over_floats
     def twice(f):
-        return lambda a: jax.jvp(with_gradients(f), (a,), (jax.tree.map(jnp.cos, a),))[1]
+        return lambda a: jax.jvp(with_gradients(f), (a,), (jax.tree.map(jnp.cos, a),))
 
     subject, mesh = SUBJECTS[name], make_mesh(EXPLICIT, EXPLICIT)
     arrays = subject.arrays(k=8)
