@@ -26,12 +26,12 @@ cudaError_t visit_merge(const Partitions& in, int pack, Visit visit) {
 template <class B>
 __device__ __forceinline__ PartitionSummary<B> summarise_row(const Partitions& in, int64_t row,
                                                              int thread, int threads) {
-  auto summary = PartitionSummary<B>::empty();
+  RunningSummary<B, kExponential> running;
 #pragma unroll 1
   for (int64_t partition = thread; partition < in.count; partition += threads) {
-    summary.merge(read_partition<B>(in, partition * in.rows + row));
+    running.add(read_partition<B>(in, partition * in.rows + row));
   }
-  return merge_block(summary, thread, threads);
+  return merge_block(running.result(), thread, threads);
 }
 
 }  // namespace jax_softmax::cuda

@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kMaxMergeThreads)
   for (int64_t row = blockIdx.x; row < in.rows; row += gridDim.x) {
     const auto summary = summarise_row<B>(in, row, thread, threads);
 
-    Sum out_dot = Sum::empty();
+    RunningSummary<Math, kTotal> own_out_dot;
     for (int64_t first = 0; first < in.count; first += blockDim.y) {
       const bool exists = first + threadIdx.y < in.count;
       const int64_t state = (first + threadIdx.y) * in.rows + row;
@@ -55,13 +55,13 @@ __global__ void __launch_bounds__(kMaxMergeThreads)
         const float weight =
             partial_weight(partition, summary, in.normalized) * inverse_sum(summary);
         dot.total = pull_back_partial<Format>(problem, row, state, weight, is_empty);
-        if (!is_empty) out_dot.total += weight * dot.total;
+        if (!is_empty) own_out_dot.add({0, 0, weight * dot.total, 0});
       }
       dot = merge_lanes(dot, blockDim.x);
       // The result's own place keeps the dot until out_dot is known.
       if (exists && threadIdx.x == 0) problem.qk_max_grad[state] = dot.total;
     }
-    out_dot = merge_block(out_dot, thread, threads);
+    const Sum out_dot = merge_block(own_out_dot.result(), thread, threads);
 
     if (threadIdx.x != 0) continue;
     for (int64_t partition = threadIdx.y; partition < in.count; partition += blockDim.y) {

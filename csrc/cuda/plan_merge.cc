@@ -17,12 +17,17 @@ MergePlan plan_merge(const MergeProblem& problem, const DeviceFacts& device) {
   const Partitions& in = problem.in;
   MergePlan plan{pack_for(in, {in.partials, problem.out})};
   plan.slots = in.count <= 2 ? 2 : 4;
-  // Threads share a cell only while there are too few cells to keep the GPU busy.
+  // Threads share a cell while there are too few cells to keep the GPU busy, and where one thread's
+  // sum would be long enough to lose accuracy.
   const int64_t cells = std::max<int64_t>(in.rows * in.depth / plan.pack, 1);
-  const int64_t to_fill_gpu = ceil_div<int64_t>(device.multiprocessors * 1024, cells);
-  plan.groups = ceil_power_of_two(
-      std::min({ceil_div<int64_t>(in.count, plan.slots), to_fill_gpu, int64_t{128}}));
-  plan.cells = plan.groups == 1 ? 128 : std::max(kWarpThreads / plan.groups, 2);
+  const int64_t to_fill_gpu =
+      std::min<int64_t>(ceil_div<int64_t>(device.multiprocessors * 1024, cells), 128);
+  const int64_t groups =
+      std::max(std::min(ceil_div<int64_t>(in.count, plan.slots), to_fill_gpu), in.count / 128);
+  plan.groups = ceil_power_of_two(std::min<int64_t>(groups, kMaxMergeThreads));
+  plan.cells = plan.groups == 1 ? 128
+                                : std::min(std::max(kWarpThreads / plan.groups, 2),
+                                           kMaxMergeThreads / plan.groups);
   return plan;
 }
 

@@ -56,16 +56,17 @@ void record(std::string_view kernel, const std::string& name, const std::string&
   if (++failed <= 40) std::printf("%s, %s: %s\n", kernel.data(), name.c_str(), fault.c_str());
 }
 
-void run(const RowsCase& spec, Schedule schedule) {
-  const cuda::Request request{64, 0, schedule};
+void run(const RowsCase& spec, std::optional<Schedule> schedule) {
+  const cuda::Request request{schedule ? 64 : spec.width / 256, 0, schedule};
   RowsData data(spec);
   DeviceCopies copies;
   const Problem problem = data.problem(std::ref(copies));
   Bytes scratch_bytes(spec.rows() * request.scratch_words_per_row * 4, 0xff);
-  void* scratch = copies(scratch_bytes);
+  void* scratch = scratch_bytes.empty() ? nullptr : copies(scratch_bytes);
   const std::string error = cuda::launch_rows(problem, request, scratch, nullptr);
   copies.copy_back(scratch);
-  record(cuda::kScheduleNames[int(schedule)], spec.name(), error.empty() ? verdict(data) : error);
+  record(schedule ? cuda::kScheduleNames[int(*schedule)] : "planned", spec.name(),
+         error.empty() ? verdict(data) : error);
 }
 
 void run(const MergeCase& spec) {
@@ -137,23 +138,45 @@ void add_masks(RowsCase& spec, Random& random) {
   spec.lengths = random.below(2);
 }
 
-void run_rows(const cuda::DeviceFacts& device, int rounds) {
+// Variants 0, 1 and 2 reach the three kinds of instance.
+RowsCase make_case(std::pair<OpKind, Phase> call, const Shape& shape, int variant, Random& random) {
+  const auto [op, phase] = call;
+  const DType dtype = kDTypes[random.below(3)];
+  RowsCase spec{op, phase, shape.outer, shape.width, shape.inner, dtype, dtype};
+  if (variant % 3 == 1) add_masks(spec, random);
+  if (variant % 3 == 2) add_options(spec, random);
+  // The reference has no rule for what an infinite output or a given summary makes of them.
+  spec.special_values = op != OpKind::kSoftmaxGrad && phase != Phase::kFinish;
+  return spec;
+}
+
+void run_forced(const cuda::DeviceFacts& device, int variants) {
   Random random;
   for (const Shape& shape : kShapes) {
     const bool needs_clusters =
         shape.schedule == Schedule::kCluster || shape.schedule == Schedule::kColumnsCluster;
     if (needs_clusters && device.max_cluster_blocks == 1) continue;
-    for (const auto& [op, phase] : kCalls) {
-      for (int round = 0; round < rounds; ++round) {
-        const DType dtype = kDTypes[(round + round / 3 + int(op) + shape.width) % 3];
-        RowsCase spec{op, phase, shape.outer, shape.width, shape.inner, dtype, dtype};
-        if (round % 3 == 1) add_masks(spec, random);
-        if (round % 3 == 2) add_options(spec, random);
-        // The reference has no rule for what an infinite output or a given summary makes of them.
-        spec.special_values = op != OpKind::kSoftmaxGrad && phase != Phase::kFinish;
-        run(spec, shape.schedule);
+    for (const auto& call : kCalls) {
+      for (int variant = 0; variant < variants; ++variant) {
+        run(make_case(call, shape, variant, random), shape.schedule);
       }
     }
+  }
+}
+
+void run_planned(int cases) {
+  Random random;
+  for (int i = 0; i < cases; ++i) {
+    float bits_left = 18;
+    const auto size = [&](float most_bits) {
+      const float bits = random.uniform(0, std::min(most_bits, bits_left));
+      bits_left -= bits;
+      const int64_t drawn = std::exp2(bits);
+      return drawn > 8 && random.below(2) ? drawn / 8 * 8 : drawn;
+    };
+    const int64_t inner = random.below(2) ? 1 : size(10), width = size(18), outer = size(18);
+    const auto call = kCalls[random.below(std::size(kCalls))];
+    run(make_case(call, {{}, outer, width, inner}, random.below(4), random), std::nullopt);
   }
 }
 
@@ -173,7 +196,7 @@ void run_merges() {
 }  // namespace
 }  // namespace jax_softmax::check
 
-// The argument is how many variants of dtype and options each op gets on each shape.
+// Optional arguments: the variants of each op on each forced shape, and the number of drawn shapes.
 int main(int count, char** arguments) {
   using namespace jax_softmax;
   cuda::DeviceFacts device;
@@ -181,7 +204,9 @@ int main(int count, char** arguments) {
     std::printf("No GPU to check: %s\n", error.c_str());
     return 2;
   }
-  check::run_rows(device, count > 1 ? std::atoi(arguments[1]) : 3);
+  const int variants = count > 1 ? std::atoi(arguments[1]) : 3;
+  check::run_forced(device, variants);
+  check::run_planned(count > 2 ? std::atoi(arguments[2]) : 200);
   check::run_merges();
   std::printf("%d passed, %d failed\n", check::passed, check::failed);
   return check::failed != 0;
