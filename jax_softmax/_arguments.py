@@ -92,6 +92,14 @@ def check_softcap(softcap: float | None) -> float:
     return float(softcap)
 
 
+def check_causal(causal: Any) -> bool:
+    if not isinstance(causal, int | np.bool_ | None):
+        raise TypeError(
+            f"causal must be True or False, not {type(causal).__name__}. Pass a mask as `where`."
+        )
+    return bool(causal)
+
+
 def check_dtype(dtype: Any) -> jnp.dtype | None:
     if dtype is None:
         return None
@@ -106,6 +114,8 @@ def check_dtype(dtype: Any) -> jnp.dtype | None:
 def as_inexact(x: Any) -> jax.Array:
     """Promotes integers as jax.nn does."""
     x = jnp.asarray(x)
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
+        raise TypeError(f"the input must hold numbers, not {x.dtype}")
     if jnp.issubdtype(x.dtype, jnp.inexact):
         return x.astype(x.dtype)  # No longer weakly typed.
     return x.astype(jnp.float64 if x.dtype.itemsize == 8 else jnp.float32)
@@ -198,6 +208,8 @@ def with_rank(array: jax.Array, rank: int) -> jax.Array:
 
 def _as_weight(name: str, weight: Any, input_dtype: jnp.dtype) -> jax.Array:
     weight = jnp.asarray(weight)
+    if name == "bias" and weight.dtype == jnp.bool_:
+        raise TypeError("bias is added to the logits, and this one is boolean. Pass it as `where`.")
     if jnp.iscomplexobj(weight) and not jnp.issubdtype(input_dtype, jnp.complexfloating):
         raise TypeError(f"{name} is {weight.dtype}, and the input is real")
     is_stored = weight.dtype in KERNEL_DTYPES and input_dtype in KERNEL_DTYPES

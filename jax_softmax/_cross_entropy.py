@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jax_softmax import _arguments as arguments
@@ -79,7 +80,7 @@ class _Options(NamedTuple):
 
 def _coefficient(name: str, value: Any, highest: float) -> Any:
     """None for a plain 0, so that its term is never computed."""
-    if isinstance(value, int | float):
+    if isinstance(value, int | float | np.integer | np.floating):
         if not 0 <= value <= highest:
             raise ValueError(f"{name} must be between 0 and {highest}, not {value}")
         return value or None
@@ -135,7 +136,7 @@ def _cross_entropy(
         is_valid |= ~counts
     loss = _loss(summary, kept_classes, smoothing, z_loss)
     # As a factor, the NaN shows in the row's gradient too. As a constant it would trip debug_nans.
-    one_or_nan = 1 + 0 / is_valid.astype(loss.dtype)
+    one_or_nan = jnp.where(is_valid, 1, 0 / is_valid.astype(loss.dtype))
     return (loss * one_or_nan).squeeze(axis)
 
 

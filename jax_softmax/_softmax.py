@@ -104,7 +104,7 @@ def _options(
         op,
         arguments.static_axis(axis),
         arguments.check_softcap(softcap),
-        bool(causal),
+        arguments.check_causal(causal),
         arguments.check_dtype(dtype),
         arguments.static_axis_names(axis_name),
         requested_backend(backend, function, has_ascend_kernel=is_local),
