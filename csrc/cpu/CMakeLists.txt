@@ -5,12 +5,19 @@ add_library(jax_softmax_cpu STATIC instruction_set.cc launch.cc parallel.cc plan
 target_compile_options(jax_softmax_cpu PRIVATE -Wall -Wextra)
 target_link_libraries(jax_softmax_cpu PUBLIC Threads::Threads)
 
+set(optimisation -O2)
+if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=.*address")
+  # Otherwise the instrumented passes take minutes to compile.
+  set(optimisation -O1 -fno-sanitize-address-use-after-scope)
+endif()
+
 # Compiles simd/ into the namespace `name`. The linker could give baseline callers a copy of any
 # shared inline function that is emitted here, so even a debug build optimises, which inlines them.
 function(add_instruction_set name)
   add_library(jax_softmax_${name} OBJECT simd/merge.cc simd/rows.cc simd/tile_io.cc)
   target_compile_definitions(jax_softmax_${name} PRIVATE JS_ISA=${name})
-  target_compile_options(jax_softmax_${name} PRIVATE -O2 -ffp-contract=off -Wall -Wextra ${ARGN})
+  target_compile_options(jax_softmax_${name} PRIVATE
+    ${optimisation} -ffp-contract=off -Wall -Wextra ${ARGN})
   target_sources(jax_softmax_cpu PRIVATE $<TARGET_OBJECTS:jax_softmax_${name}>)
 endfunction()
 

@@ -73,9 +73,8 @@ PartitionSummary<B> summarise_row(const Partitions& in, int64_t row) {
 
 // The weighted sum of some partitions, as a tree with kPartitionsPerRun branches.
 template <class B>
-__attribute__((noinline)) void add_up(const Partitions& in, int64_t row,
-                                      const PartitionSummary<B>& summary, Range partitions,
-                                      Piece& sum) {
+JS_NOINLINE void add_up(const Partitions& in, int64_t row, const PartitionSummary<B>& summary,
+                        Range partitions, Piece& sum) {
   Piece term(sum.start, in.depth);
   sum.clear();
   if (partitions.size() > kPartitionsPerRun) {

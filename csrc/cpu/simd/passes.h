@@ -39,7 +39,7 @@ class Passes {
     if constexpr (kHasLabels) find_labels();
   }
 
-  JS_INLINE void summarise(Summaries* result) const {
+  JS_NOINLINE void summarise(Summaries* result) const {
     if constexpr (kRowPerLane) {
       for (int s = 0; s < strands_; ++s) store(references_ + s * kLanes, peak(s));
       for (int s = 0; s < strands_; ++s) result[s] = sum(s, load(references_ + s * kLanes));
@@ -60,7 +60,7 @@ class Passes {
 
   // kSummarised says that the tile is as `summarise` left it.
   template <bool kSummarised>
-  JS_INLINE void finish(const Summaries* rows, const LossCotangents<M>* cotangents) const {
+  JS_NOINLINE void finish(const Summaries* rows, const LossCotangents<M>* cotangents) const {
     for (int v = 0; v < (kRowPerLane ? strands_ : 1); ++v) {
       const Floats reference = kSummarised ? load(references_ + v * kLanes) : rows[v].max;
       const Finisher finisher = {{rows[v], reference, cotangents[v]}, reference};

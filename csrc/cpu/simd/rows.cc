@@ -75,7 +75,7 @@ class GroupRun {
   // Merges by pairs, so that rounding grows only with the logarithm of the width. Splitting at
   // powers of two makes a tree of branches equal to the tree of their chunks.
   template <class SummariseLeaf>
-  __attribute__((noinline)) void merge_tree(Range leaves, Summaries* result, SummariseLeaf leaf) {
+  JS_NOINLINE void merge_tree(Range leaves, Summaries* result, SummariseLeaf leaf) {
     if (leaves.size() == 1) return leaf(leaves.begin, result);
     int64_t half = 1;
     while (2 * half < leaves.size()) half *= 2;
@@ -90,7 +90,7 @@ class GroupRun {
                [&](int64_t chunk, Summaries* result) { summarise_chunk(chunk, result); });
   }
 
-  __attribute__((noinline)) void summarise_chunk(int64_t chunk, Summaries* result) {
+  JS_NOINLINE void summarise_chunk(int64_t chunk, Summaries* result) {
     const Tile tile = tile_of(chunk);
     tile.read();
     visit_passes(tile, plan_.resident, [&](const auto& passes) { passes.summarise(result); });

@@ -20,6 +20,8 @@
 #include <arm_neon.h>
 #endif
 
+// Keeps stack frames out of recursions, and functions small enough to compile quickly.
+#define JS_NOINLINE __attribute__((noinline))
 // For lambdas, which cannot be JS_INLINE.
 #define JS_INLINE_LAMBDA __attribute__((always_inline))
 
