@@ -101,6 +101,14 @@ def test_a_label_out_of_range_gives_nan_in_its_own_row(name, backend, label_smoo
     assert np.isnan(loss).tolist() == [True, False, True, False, True, True, True]
 
 
+@pytest.mark.parametrize("rows", [1, 4, 3000])
+def test_a_label_out_of_range_gives_nan_with_no_gradient_asked(name, backend, rows):
+    x, labels = random_values((rows, 37)), np.resize(np.int32([-1, 37, 3, -5]), rows)
+    loss, _ = check(name, backend, x, labels=labels, wrt=())
+    assert np.array_equal(np.isnan(loss), labels != 3)
+    assert np.isnan(jax_softmax.cross_entropy(x[0], -1, backend=backend))
+
+
 def test_a_64_bit_label_does_not_wrap_into_range(name, backend):
     with jax.enable_x64():
         loss, _ = check(name, backend, LOGITS[0], labels=np.int64([2**32, 2**32 + 1, 3, -(2**32)]))

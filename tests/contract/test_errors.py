@@ -69,6 +69,8 @@ SHARED_OPTIONS = {
 }
 ROW_OPTIONS = {
     "bias too wide": ({"bias": np.ones(4, np.float32)}, ValueError, "bias"),
+    "bias a mask": ({"bias": X > 0}, TypeError, "bias"),
+    "causal a mask": ({"causal": X > 0}, TypeError, "causal"),
     "lengths of floats": ({"lengths": np.ones(2, np.float32)}, EITHER, "lengths"),
     "lengths of booleans": ({"lengths": np.ones(2, bool)}, EITHER, "lengths"),
     "lengths for other rows": ({"lengths": np.int32([1, 2, 3])}, ValueError, "lengths"),
@@ -87,7 +89,11 @@ LOSS_OPTIONS = {
     "where of floats": ({"where": X}, ValueError, "where"),
     "where too wide": ({"where": np.ones(4, bool)}, ValueError, "where"),
     "label_smoothing negative": ({"label_smoothing": -0.1}, ValueError, "label_smoothing"),
-    "label_smoothing above 1": ({"label_smoothing": 1.5}, ValueError, "label_smoothing"),
+    "label_smoothing above 1": (
+        {"label_smoothing": np.float32(1.5)},
+        ValueError,
+        "label_smoothing",
+    ),
     "ignore_index a fraction": ({"ignore_index": 0.5}, EITHER, "ignore_index"),
 }
 
