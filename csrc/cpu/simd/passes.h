@@ -33,9 +33,9 @@ class Passes {
       : tile_(tile),
         strands_(tile.strand_count<kRowPerLane>()),
         references_(tile.data + tile.group.plan.layout.reference),
-        ahead_{{tile, tile.group.problem.rows.values},
-               {tile, Op::kHasCotangent ? tile.group.problem.rows.cotangent : Array{}},
-               {tile, will_write ? tile.group.problem.rows.out : Array{}}} {
+        ahead_{lookahead(tile, tile.group.problem.rows.values, true),
+               lookahead(tile, tile.group.problem.rows.cotangent, Op::kHasCotangent),
+               lookahead(tile, tile.group.problem.rows.out, will_write)} {
     if constexpr (kHasLabels) find_labels();
   }
 
@@ -80,7 +80,9 @@ class Passes {
   static constexpr bool kStoresWeights =
       std::is_same_v<Op, Softmax> || std::is_same_v<Op, LogSoftmaxGrad>;
   // Longer runs of additions would let rounding errors pile up.
-  static constexpr int kAdditionsPerRun = 16;
+  static constexpr int kAdditionsPerRun = kIsExponential ? 16 : 64;
+  // With less work than this the hardware's own prefetcher keeps going, and it is the faster one.
+  static constexpr bool kFetchesAhead = kIsExponential || !View::kIsDirect;
 
   struct Finisher {
     typename Op::template Finish<M> finish;
@@ -94,8 +96,7 @@ class Passes {
       return {values.for_strand(s), cotangent.for_strand(s), out.for_strand(s)};
     }
     JS_INLINE void fetch_next() {
-      // So little arithmetic keeps the hardware's own prefetcher going, and that one is faster.
-      if constexpr (View::kIsDirect && !kIsExponential) return;
+      if constexpr (!kFetchesAhead) return;
       values.fetch_next();
       if constexpr (Op::kHasCotangent) cotangent.fetch_next();
       out.fetch_next();
@@ -109,6 +110,10 @@ class Passes {
     Entry<M> entry;
     Ints is_new;  // False for padding, and where a tail overlaps.
   };
+
+  static JS_INLINE Lookahead lookahead(const Tile& tile, const Array& array, bool is_used) {
+    return kFetchesAhead && is_used ? Lookahead(tile, array) : Lookahead(tile, {});
+  }
 
   JS_INLINE void find_labels() {
     const Group& group = tile_.group;
