@@ -137,7 +137,8 @@ def _cross_entropy(
     loss = _loss(summary, kept_classes, smoothing, z_loss)
     # As a factor, the NaN shows in the row's gradient too. It is chosen by its bits, because a
     # float constant would trip debug_nans, and XLA folds 0 / 0 away.
-    bits = jnp.where(is_valid, *np.array([1, np.nan], np.float32).view(np.int32))
+    one, nan = np.array([1, np.nan], np.float32).view(np.int32)
+    bits = jnp.where(is_valid, one, nan)
     one_or_nan = jax.lax.bitcast_convert_type(bits, jnp.float32).astype(loss.dtype)
     return (loss * one_or_nan).squeeze(axis)
 
