@@ -110,6 +110,17 @@ def _cross_entropy(
     operands["labels"] = jnp.broadcast_to(local_labels, row_shape)
     operands = vary_over(shard_together(operands), names)
 
+    all_classes = classes * jax.lax.psum(1, names)
+    labels = arguments.clamp_to_int32(labels)
+    is_valid = (labels >= 0) & (labels < all_classes)
+    kept_classes: Any = all_classes
+    if (mask := operands.get("where")) is not None:
+        repeats = classes if mask.shape[axis] == 1 else 1
+        kept_classes = jax.lax.psum(mask.sum(axis, jnp.int32, keepdims=True) * repeats, names)
+        has_class = (kept_classes > 0) | ~is_valid
+        counts = has_class if counts is None else counts & has_class
+        operands["labels"] = jnp.where(has_class, operands["labels"], -1)
+
     kernel = RowKernel(
         backend=options.backend,
         op="loss",
@@ -121,16 +132,6 @@ def _cross_entropy(
         schedule=forced_schedule.value,
     )
     summary = differentiable(Summarise(kernel, values.dtype, names), operands)
-
-    all_classes = classes * jax.lax.psum(1, names)
-    labels = arguments.clamp_to_int32(labels)
-    is_valid = (labels >= 0) & (labels < all_classes)
-    kept_classes: Any = all_classes
-    if (mask := operands.get("where")) is not None:
-        repeats = classes if mask.shape[axis] == 1 else 1
-        kept_classes = jax.lax.psum(mask.sum(axis, jnp.int32, keepdims=True) * repeats, names)
-        has_class = (kept_classes > 0) | ~is_valid
-        counts = has_class if counts is None else counts & has_class
     if counts is not None:
         summary = {name: jnp.where(counts, field, 0) for name, field in summary.items()}
         is_valid |= ~counts

@@ -16,7 +16,8 @@ struct Entry {
   typename M::Float cotangent;  // Anything where not kept.
   typename M::Float slope;      // Of the logit with respect to the input.
   typename M::Bool keep;
-  typename M::Bool is_label;
+  typename M::Bool is_label;   // False where `lengths` cuts the label off.
+  typename M::Float unmasked;  // The value before `where`, which does not hide a label.
 };
 
 // The options that come before the bias, in order. Each updates a logit and its slope.
@@ -147,22 +148,21 @@ struct Loss {
                             typename M::Float weight) {
     summary.exp_sum = summary.exp_sum + weight;
     summary.total = summary.total + kept_or_zero(entry, entry.value);
-    summary.picked = M::select(entry.is_label, entry.value, summary.picked);
+    summary.picked = M::select(entry.is_label, entry.unmasked, summary.picked);
   }
 
   template <class M>
   struct Finish {
     using Float = typename M::Float;
-    Float factor, at_label, elsewhere;
+    Float factor, d_total, d_picked;
 
     Finish() = default;
     JS_INLINE Finish(const Summary<M, kFields>& row, Float reference, const LossCotangents<M>& d)
-        : factor(row.share(reference) * d.log_sum),
-          at_label(d.total + d.picked),
-          elsewhere(d.total) {}
+        : factor(row.share(reference) * d.log_sum), d_total(d.total), d_picked(d.picked) {}
     JS_INLINE Float operator()(const Entry<M>& entry, Float weight) const {
-      const Float offset = M::select(entry.is_label, at_label, elsewhere);
-      return kept_or_zero(entry, (weight * factor + offset) * entry.slope);
+      const Float as_class = kept_or_zero(entry, weight * factor + d_total);
+      const Float gradient = M::select(entry.is_label, as_class + d_picked, as_class);
+      return M::select(entry.keep | entry.is_label, gradient * entry.slope, M::splat(0));
     }
   };
 };

@@ -93,13 +93,23 @@ class _Entries:
     def __init__(self, kernel: RowKernel, operands: Arrays) -> None:
         self.kernel, self.operands = kernel, operands
         self.dtype = arithmetic_dtype(kernel.dtype, *(array.dtype for array in operands.values()))
-        self.keep = kept(kernel, operands)
+        self.keep = self.readable = kept(kernel, operands)
+        if "labels" in operands and "where" in operands:  # `where` does not hide a label.
+            self.readable = self.keep | self.is_label
+
+    @cached_property
+    def is_label(self) -> jax.Array:
+        labels = self.operands["labels"]
+        is_label = _columns(self.kernel, self.operands) == labels
+        lengths = self.operands.get("lengths")
+        return is_label if lengths is None else is_label & (labels < lengths)
 
     def kept_or(self, entries: jax.Array, otherwise: float = 0) -> jax.Array:
         return entries if self.keep is None else jnp.where(self.keep, entries, otherwise)
 
     def read(self, name: str) -> jax.Array:
-        return self.kept_or(self.operands[name].astype(self.dtype))
+        entries = self.operands[name].astype(self.dtype)
+        return entries if self.readable is None else jnp.where(self.readable, entries, 0)
 
 
 class _Rows(_Entries):
@@ -143,17 +153,13 @@ class _Rows(_Entries):
         if "total" in self.operands:
             return self.operands["total"]
         if self.kernel.op == "loss":
-            return self.sum(self.values)
+            return self.sum(self.kept_or(self.values))
         cotangent = self.read("cotangent")
         return self.sum(self.values * cotangent if self.kernel.op == "softmax_grad" else cotangent)
 
     @cached_property
-    def is_label(self) -> jax.Array:
-        return _columns(self.kernel, self.operands) == self.operands["labels"]
-
-    @cached_property
     def picked(self) -> jax.Array:
-        return self.sum(jnp.where(self.is_label, self.kept_or(self.values, -jnp.inf), 0))
+        return self.sum(jnp.where(self.is_label, self.values, 0))
 
     def softmax(self) -> jax.Array:
         return self.kept_or(self.weights / self.normaliser)
@@ -171,6 +177,7 @@ class _Rows(_Entries):
         gradient = self.softmax() * self.operands["d_log_sum"]
         if "d_total" in self.operands:
             gradient += self.operands["d_total"]
+        gradient = self.kept_or(gradient)
         if "d_picked" in self.operands:
             gradient += jnp.where(self.is_label, self.operands["d_picked"], 0)
-        return self.kept_or(gradient)
+        return gradient

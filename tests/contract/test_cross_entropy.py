@@ -131,10 +131,14 @@ def test_a_class_of_minus_infinity_costs_only_its_own_label(name, backend):
     assert np.isfinite(gradients["x"]).all()
 
 
-def test_a_label_on_a_masked_class_is_impossible(name, backend):
-    options = {"labels": np.int32([4, 5]), "where": np.arange(37) != 5, "wrt": ()}
-    loss, _ = check(name, backend, random_values((2, 37)), **options)
-    assert loss[1] == np.inf
+def test_a_label_on_a_masked_class_still_counts_as_in_optax(name, backend):
+    optax = pytest.importorskip("optax")
+    x, labels, where = random_values((2, 37)), np.int32([4, 5]), np.arange(37)[None] != 5
+    loss, gradients = check(name, backend, x, labels=labels, where=where, cotangent=1.0)
+    expected = optax.softmax_cross_entropy_with_integer_labels(x, labels, where=where)
+    np.testing.assert_allclose(loss, expected, rtol=2e-5)
+    np.testing.assert_array_equal(gradients["x"][:, 5], [0, -1])
+    check(name, backend, x, labels=labels, where=where, softcap=3.0, scale=np.float32([[2], [3]]))
 
 
 def test_a_confident_prediction_keeps_its_small_loss(name, backend):

@@ -42,6 +42,7 @@ class Judge {
 struct ReferenceEntry {
   double value, cotangent, slope;
   bool keep, is_label;
+  double unmasked = 0;
 };
 
 inline ReferenceEntry reference_entry(const RowsData& data, int64_t row, int64_t column) {
@@ -49,11 +50,12 @@ inline ReferenceEntry reference_entry(const RowsData& data, int64_t row, int64_t
   const int64_t i = c.index(kPerEntry, row, column);
   const bool from_output = c.op == OpKind::kSoftmaxGrad;
   const double slope = c.scale ? data.scale.get(c.index(c.scale, row, column)) : 1;
-  ReferenceEntry entry{(from_output && c.softcap != 0 ? data.logits : data.values).get(i) * slope,
-                       data.cotangent.bytes.empty() ? 0 : data.cotangent.get(i), slope,
-                       (!c.where || data.where[c.index(c.where, row, column)]) &&
-                           (!c.lengths || column < element<int32_t>(data.lengths, row)),
-                       c.op == OpKind::kLoss && column == element<int32_t>(data.labels, row)};
+  const bool reached = !c.lengths || column < element<int32_t>(data.lengths, row);
+  ReferenceEntry entry{
+      (from_output && c.softcap != 0 ? data.logits : data.values).get(i) * slope,
+      data.cotangent.bytes.empty() ? 0 : data.cotangent.get(i), slope,
+      reached && (!c.where || data.where[c.index(c.where, row, column)]),
+      reached && c.op == OpKind::kLoss && column == element<int32_t>(data.labels, row)};
   if (c.softcap != 0) {
     const double tanh = std::tanh(entry.value / c.softcap);
     entry.value = c.softcap * tanh;
@@ -61,6 +63,7 @@ inline ReferenceEntry reference_entry(const RowsData& data, int64_t row, int64_t
   }
   if (c.bias) entry.value += data.bias.get(c.index(c.bias, row, column));
   if (from_output) entry.value = data.values.get(i);
+  entry.unmasked = entry.value;
   if (!entry.keep) entry.value = -INFINITY;
   return entry;
 }
@@ -74,7 +77,7 @@ inline ReferenceSummary reference_summary(OpKind op, const std::vector<Reference
   for (const auto& entry : entries) row.max = std::fmin(std::fmax(row.max, entry.value), FLT_MAX);
   for (const auto& entry : entries) {
     row.exp_sum += std::exp(entry.value - row.max);
-    if (entry.is_label) row.picked = entry.value;
+    if (entry.is_label) row.picked = entry.unmasked;
     if (!entry.keep) continue;
     const double term = op == OpKind::kSoftmaxGrad ? entry.value * entry.cotangent
                         : op == OpKind::kLoss      ? entry.value
@@ -104,6 +107,7 @@ inline void judge_entry(const RowsData& data, int64_t r, int64_t column,
   const auto expect_gradient = [&](double want, double term_sizes) {
     expect(want * entry.slope, 2e-5 * term_sizes);
   };
+  if (!entry.keep && entry.is_label) return expect_gradient(data.loss_cotangents[2].get(r), 1);
   if (!entry.keep) return expect(data.spec.op == OpKind::kLogSoftmax ? -INFINITY : 0, 0);
   const double log_p =
       entry.value - row.max - std::log(std::isinf(row.exp_sum) ? NAN : row.exp_sum);

@@ -105,8 +105,7 @@ class _Loss(_Rows):
     def terms(self):
         """What the loss adds up. A term of weight 0 is left out, since 0 * inf is NaN."""
         # The shift cancels from the first three, where at 1e38 it would swamp even float64.
-        masked_logits = np.where(self.keep, self.shifted, -np.inf)
-        picked = np.sum(masked_logits, self.axis, keepdims=True, where=self.is_label)
+        picked = np.sum(self.shifted, self.axis, keepdims=True, where=self.is_label)
         weighted = [
             (1.0, np.where(self.valid, self.log_sum, np.nan)),
             (self.smoothing - 1, picked),
@@ -175,10 +174,11 @@ def _logsumexp_terms(a, cotangent, _, axis=None, keepdims=False, where=None):
 def _cross_entropy_terms(logits, cotangent, _, **options):
     loss = _Loss(logits, **options)
     cotangent = np.where(loss.valid, loss.per_row(cotangent), np.nan)
-    terms = [loss.probabilities, (loss.smoothing - 1) * loss.is_label, -loss.smoothing / loss.count]
+    terms = [loss.probabilities, -loss.smoothing / loss.count]
     if loss.z_loss:
         terms.append(2 * loss.z_loss * loss.lse * loss.probabilities)
-    loss.keep = loss.keep & ~loss.ignored
+    terms = [*map(loss.kept, terms), (loss.smoothing - 1) * loss.is_label]
+    loss.keep = (loss.keep | loss.is_label) & ~loss.ignored
     return loss, [cotangent * term for term in terms]
 
 

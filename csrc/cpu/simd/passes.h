@@ -115,6 +115,13 @@ class Passes {
     return kFetchesAhead && is_used ? Lookahead(tile, array) : Lookahead(tile, {});
   }
 
+  static JS_INLINE Floats value_of(const View& view, int64_t at) {
+    if constexpr (kHasLabels && View::kHasMask) {
+      return M::select(view.keep(at), view.value(at), splat(-INFINITY));
+    }
+    return view.value(at);
+  }
+
   JS_INLINE void find_labels() {
     const Group& group = tile_.group;
     for (int place = 0; place < round_up(group.places(), kLanes); ++place) labels_[place] = -1;
@@ -131,7 +138,8 @@ class Passes {
     const int width = tile_.columns;
     float* const weights = tile_.data + view.offset;
     const auto step = [&](int64_t slot, int64_t at, Ints columns, Ints is_new) JS_INLINE_LAMBDA {
-      Entry<M> entry = {view.value(at), splat(0), splat(1), ~Ints{}, columns == labels};
+      Entry<M> entry = {value_of(view, at), splat(0),      splat(1), ~Ints{},
+                        columns == labels,  view.value(at)};
       if constexpr (Op::kHasCotangent) entry.cotangent = view.cotangent(at);
       if constexpr (View::kHasMask) {
         entry.slope = view.slope(at);
@@ -162,11 +170,11 @@ class Passes {
     const int64_t last = View::kIsDirect ? tile_.columns - kLanes : (view.count - 1) * view.step;
     int64_t at = 0;
     for (; at + view.step < last; at += 2 * view.step) {
-      even = M::max(even, view.value(at));
-      odd = M::max(odd, view.value(at + view.step));
+      even = M::max(even, value_of(view, at));
+      odd = M::max(odd, value_of(view, at + view.step));
     }
-    even = M::max(even, view.value(lesser(at, last)));
-    odd = M::max(odd, view.value(last));
+    even = M::max(even, value_of(view, lesser(at, last)));
+    odd = M::max(odd, value_of(view, last));
     return Summaries::up_to(M::max(even, odd)).max;
   }
 

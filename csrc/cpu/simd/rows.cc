@@ -114,13 +114,8 @@ class GroupRun {
     group_.for_each_row([&](int place, int64_t row) {
       const Summaries& all = summaries_[place / kLanes];
       const int lane = place % kLanes;
-      Summary<OneLane, Op::kFields> one = {all.max[lane], all.exp_sum[lane], all.total[lane],
-                                           all.picked[lane]};
-      if constexpr (Op::kFields & kPicked) {
-        // The passes never meet a label that `lengths` cuts off.
-        const int32_t label = rows_.labels[row];
-        if (label >= kept_width(group_.problem, row) && label < rows_.width) one.picked = -INFINITY;
-      }
+      const Summary<OneLane, Op::kFields> one = {all.max[lane], all.exp_sum[lane], all.total[lane],
+                                                 all.picked[lane]};
       write_summary(rows_.summary, row, one);
     });
   }

@@ -192,6 +192,8 @@ void apply_options(const Tile& tile) {
   const TileLayout layout = tile.group.plan.layout;
   // softmax_grad's values are probabilities. Its options only give the slope and the mask.
   const bool are_logits = tile.group.problem.rows.op != OpKind::kSoftmaxGrad;
+  // The loss needs its label's logit even where that is masked, so its passes apply the mask.
+  const bool is_loss = tile.group.problem.rows.op == OpKind::kLoss;
   const float softcap = options.softcap, inverse_softcap = softcap != 0 ? 1 / softcap : 0;
   const bool has_where = options.where.data, has_scale = options.scale.data;
   const bool has_bias = are_logits && options.bias.data, has_logits = !are_logits && softcap != 0;
@@ -214,7 +216,7 @@ void apply_options(const Tile& tile) {
       if (softcap != 0) apply_softcap<M>(logit, slope, softcap, inverse_softcap);
       if (has_bias) logit += bias_or_logit.next();
       const Ints keep = remaining > 0 ? (has_where ? (Ints)where.next() : 1 + Ints{}) : Ints{};
-      if (are_logits) store(value, M::select(keep, logit, splat(-INFINITY)));
+      if (are_logits) store(value, is_loss ? logit : M::select(keep, logit, splat(-INFINITY)));
       if (layout.keep) store(value + layout.keep, (Floats)keep);
       if (layout.slope) store(value + layout.slope, slope);
     }

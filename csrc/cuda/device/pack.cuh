@@ -10,12 +10,12 @@ struct Pack {
   static constexpr int kSize = N;
   static constexpr bool kExponentials = Op::kFields & kExponential;
 
-  float value[N], cotangent[N], slope[N], weight[N];
+  float value[N], cotangent[N], slope[N], weight[N], unmasked[N];
   unsigned keep;  // A bit an entry.
   int label;      // Its place in this pack, if it is here.
 
   __device__ __forceinline__ Entry<Math> entry(int i) const {
-    return {value[i], cotangent[i], slope[i], (keep >> i & 1) != 0, label == i};
+    return {value[i], cotangent[i], slope[i], (keep >> i & 1) != 0, label == i, unmasked[i]};
   }
 
   __device__ __forceinline__ float peak(float so_far) const {

@@ -90,6 +90,7 @@ class Row {
       }
       if (const auto* lengths = static_cast<const int32_t*>(options.lengths.data)) {
         length_ = relative(lengths[options.lengths.rows.offset(row)]);
+        if (label_ >= length_) label_ = -1;
       }
     }
   }
@@ -123,10 +124,11 @@ class Row {
       pack.keep = mask.x * 0x01020408 >> 24 | (N > 4 ? mask.y * 0x10204080 >> 24 & 0xf0 : 0);
       pack.keep &= (1u << min(max(length_, column) - column, N)) - 1;
       if (!Format::kGeneral || reaches(column)) transform(params.options, pack, column);
-      if constexpr (!kFromOutput) {
+    }
 #pragma unroll
-        for (int i = 0; i < N; ++i) pack.value[i] = pack.keep >> i & 1 ? pack.value[i] : -INFINITY;
-      }
+    for (int i = 0; i < N; ++i) {
+      pack.unmasked[i] = pack.value[i];
+      if (!kFromOutput && !(pack.keep >> i & 1)) pack.value[i] = -INFINITY;
     }
     return pack;
   }
