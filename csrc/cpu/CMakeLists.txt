@@ -14,7 +14,8 @@ endif()
 # Compiles simd/ into the namespace `name`. The linker could give baseline callers a copy of any
 # shared inline function that is emitted here, so even a debug build optimises, which inlines them.
 function(add_instruction_set name)
-  add_library(jax_softmax_${name} OBJECT simd/merge.cc simd/rows.cc simd/tile_io.cc)
+  add_library(jax_softmax_${name} OBJECT
+    simd/merge.cc simd/plain_grad.cc simd/rows.cc simd/tile_io.cc)
   target_compile_definitions(jax_softmax_${name} PRIVATE JS_ISA=${name})
   target_compile_options(jax_softmax_${name} PRIVATE
     ${optimisation} -ffp-contract=off -Wall -Wextra ${ARGN})

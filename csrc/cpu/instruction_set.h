@@ -18,6 +18,7 @@ struct Branch {
 
 struct RowKernels {
   int lanes;
+  int summary_fields;  // How many floats a row has in a branch's summary.
   void (*run_groups)(const Problem&, const Plan&, Range groups);
   // Run the first on every branch of a group, then the second. The bits are those of run_groups.
   void (*summarise_branch)(const Problem&, const Plan&, const Branch&);
@@ -32,6 +33,7 @@ struct MergeKernels {
 struct InstructionSet {
   const char* name;
   const RowKernels& rows;
+  const RowKernels& plain_grad;
   const MergeKernels& merge;
 };
 

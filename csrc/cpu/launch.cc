@@ -17,18 +17,16 @@ namespace {
 // With fewer groups than this for each thread, threads share groups.
 constexpr int64_t kMinGroupsPerThread = 4;
 constexpr int64_t kFreeScratchBytes = 1 << 20;
-constexpr int kSummaryFields = 4;
 
 bool is_empty(const Rows& rows) { return rows.count() == 0 || rows.width == 0; }
 
 // Returns false, with nothing done, when the branches' summaries would take too much memory.
-bool try_sharing_groups(const Problem& problem, const Plan& plan, const Workers& workers) {
-  const RowKernels& kernels = instruction_set().rows;
+bool try_sharing_groups(const Problem& problem, const Plan& plan, const RowKernels& kernels,
+                        const Workers& workers) {
   const Rows& rows = problem.rows;
   const int64_t entries = rows.count() * rows.width;
-  const int64_t branches = ceil_div(plan.chunks, plan.branch_chunks),
-                count = plan.groups * branches;
-  const int64_t summary_floats = kSummaryFields * round_up(plan.group_rows, kernels.lanes);
+  const int64_t branches = plan.branches(), count = plan.groups * branches;
+  const int64_t summary_floats = kernels.summary_fields * round_up(plan.group_rows, kernels.lanes);
   const int64_t allowed_bytes = kFreeScratchBytes + entries * size_of(rows.values.dtype) / 100;
   if (count * summary_floats * int64_t{sizeof(float)} > allowed_bytes) return false;
   const std::unique_ptr<float[]> scratch(new (std::nothrow) float[count * summary_floats]);
@@ -69,14 +67,15 @@ int64_t entries_per_row(const Partitions& in) { return in.count * (in.depth + 1)
 
 void launch_rows(const Problem& problem, const Workers& workers) {
   if (is_empty(problem.rows)) return;
-  const RowKernels& kernels = instruction_set().rows;
-  const Plan plan = plan_rows(problem, kernels.lanes);
+  const InstructionSet& set = instruction_set();
+  const Plan plan = plan_rows(problem, set.rows.lanes);
+  const RowKernels& kernels = plan.plain_grad ? set.plain_grad : set.rows;
   const Rows& rows = problem.rows;
   if (is_dense(rows.out, rows))
     prefer_huge_pages(rows.out.data, rows.count() * rows.width, rows.out.dtype);
   const bool few_long_groups = !plan.resident && plan.chunks > 1 && workers.threads > 1 &&
                                plan.groups < kMinGroupsPerThread * workers.threads;
-  if (few_long_groups && try_sharing_groups(problem, plan, workers)) return;
+  if (few_long_groups && try_sharing_groups(problem, plan, kernels, workers)) return;
   parallel_for(workers, plan.groups, problem.rows.count() * problem.rows.width / plan.groups,
                [&](Range groups) { kernels.run_groups(problem, plan, groups); });
 }

@@ -10,6 +10,11 @@ namespace {
 constexpr int kMaxBranches = 32;
 // Wider rows fill enough vectors to do without a transposition.
 constexpr int kMaxNarrowWidth = 32;
+// For each float32 sum of the plain gradient. Longer runs would let rounding errors pile up.
+constexpr int kAdditionsPerChunk = 32;
+// A smaller result is left in cache for whatever reads it next.
+constexpr int64_t kMinStreamedBytes = 4 << 20;
+constexpr int kCacheLine = 64;
 
 template <class Predicate>
 bool all_arrays(const Rows& rows, Predicate holds) {
@@ -36,6 +41,12 @@ int batch_entries(OpKind op) { return op == OpKind::kSoftmaxGrad ? 512 : 2048; }
 // The whole vectors, at least one, that make up `entries` with a tile's other side.
 int64_t tile_side(int entries, int64_t other_side, int lanes) {
   return std::max<int64_t>(entries / other_side / lanes, 1) * lanes;
+}
+
+int64_t chunks_per_branch(int64_t chunks) {
+  int64_t count = 1;
+  while (count * kMaxBranches < chunks) count *= 2;
+  return count;
 }
 
 void cut_into_tiles(const Rows& rows, int lanes, Plan& plan) {
@@ -68,7 +79,7 @@ void cut_into_tiles(const Rows& rows, int lanes, Plan& plan) {
       plan.groups = ceil_div(rows.outer, slabs);
   }
   plan.chunks = ceil_div<int64_t>(rows.width, plan.chunk_columns);
-  while (plan.branch_chunks * kMaxBranches < plan.chunks) plan.branch_chunks *= 2;
+  plan.branch_chunks = chunks_per_branch(plan.chunks);
 }
 
 TileLayout lay_out_tile(const Problem& problem, const Plan& plan, int lanes) {
@@ -88,9 +99,45 @@ TileLayout lay_out_tile(const Problem& problem, const Plan& plan, int lanes) {
   return layout;
 }
 
+// A pack, which is at most two vectors, must fit in each run of neighbouring entries.
+bool is_plain_grad(const Problem& problem, int lanes) {
+  const Rows& rows = problem.rows;
+  return rows.op == OpKind::kSoftmaxGrad && rows.phase == Phase::kWhole && !problem.options.any() &&
+         (rows.inner == 1 ? rows.width : rows.inner) >= 2 * lanes &&
+         all_arrays(rows, [&](const Array& array) {
+           return is_dense(array, rows) && array.dtype == rows.values.dtype;
+         });
+}
+
+Plan plan_plain_grad(const Rows& rows, int lanes) {
+  Plan plan;
+  plan.plain_grad = true;
+  const int64_t size = size_of(rows.out.dtype);
+  int64_t alignment = size;
+  if (rows.inner == 1) {
+    plan.group_rows = 1;
+    plan.groups = rows.outer;
+    plan.chunk_columns = 2 * kAdditionsPerChunk * lanes;
+  } else {
+    plan.schedule = Schedule::kColumns;
+    plan.group_rows = std::min<int64_t>(round_up<int64_t>(rows.inner, 2 * lanes), kMaxGroupRows);
+    plan.groups = rows.outer * ceil_div<int64_t>(rows.inner, plan.group_rows);
+    plan.chunk_columns = kAdditionsPerChunk;
+    alignment = kCacheLine;
+  }
+  plan.chunks = std::max<int64_t>(rows.width / plan.chunk_columns, 1);
+  plan.branch_chunks = chunks_per_branch(plan.chunks);
+  plan.resident = rows.width * plan.group_rows <= kPoolFloats;
+  plan.streams = rows.count() * rows.width * size >= kMinStreamedBytes &&
+                 reinterpret_cast<uintptr_t>(rows.out.data) % alignment == 0 &&
+                 rows.inner * size % alignment == 0;
+  return plan;
+}
+
 }  // namespace
 
 Plan plan_rows(const Problem& problem, int lanes) {
+  if (is_plain_grad(problem, lanes)) return plan_plain_grad(problem.rows, lanes);
   Plan plan;
   plan.schedule = choose_schedule(problem.rows, lanes);
   cut_into_tiles(problem.rows, lanes, plan);

@@ -35,6 +35,16 @@ struct TileLayout {
   int size = 0;
 };
 
+struct Range {
+  int64_t begin, end;
+
+  JS_INLINE int64_t size() const { return end - begin; }
+  // One of `count` nearly equal pieces.
+  JS_INLINE Range piece(int64_t index, int64_t count) const {
+    return {begin + size() * index / count, begin + size() * (index + 1) / count};
+  }
+};
+
 struct Plan {
   Schedule schedule = Schedule::kRows;
   int group_rows = 0;
@@ -45,19 +55,19 @@ struct Plan {
   int64_t branch_chunks = 1;
   TileLayout layout;
   bool has_options = false;
-  // A group's tiles all stay in the pool, so each entry is read and exponentiated once.
+  // A group stays in the pool, or in cache, so each entry is read and exponentiated once.
   bool resident = false;
   // Rows are contiguous, of one dtype and without options, so they need no float32 copy.
   bool direct = false;
-};
+  // For simd/plain_grad.cc, which has no tiles. Its last chunk also takes the columns left over.
+  bool plain_grad = false;
+  // Its result is written past the caches.
+  bool streams = false;
 
-struct Range {
-  int64_t begin, end;
-
-  JS_INLINE int64_t size() const { return end - begin; }
-  // One of `count` nearly equal pieces.
-  JS_INLINE Range piece(int64_t index, int64_t count) const {
-    return {begin + size() * index / count, begin + size() * (index + 1) / count};
+  JS_INLINE int64_t branches() const { return ceil_div(chunks, branch_chunks); }
+  JS_INLINE Range chunks_of(int64_t branch) const {
+    const int64_t end = (branch + 1) * branch_chunks;
+    return {branch * branch_chunks, end < chunks ? end : chunks};
   }
 };
 

@@ -110,6 +110,51 @@ void check_shapes(Tally& tally) {
   check_shape(1, 1100, 130, random, tally);
 }
 
+// Its stores follow the result's alignment, which must change no bit, even of a NaN.
+void check_plain_grad(const RowsCase& spec, Random& random, Tally& tally) {
+  RowsData data(spec);
+  for (int64_t row = 1; row < spec.rows(); row += 3) {
+    data.values.set(spec.index(kPerEntry, row, random.below(spec.width)), NAN);
+    data.cotangent.set(spec.index(kPerEntry, row, random.below(spec.width)), -NAN);
+  }
+  Problem problem = data.problem(in_place);
+  cpu::launch_rows(problem, {});
+  bool same = true;
+  for (const int past_line : {0, size_of(spec.dtype) * int(1 + random.below(15))}) {
+    constexpr int kLine = 64;
+    Bytes buffer(data.out.bytes.size() + 2 * kLine, 0xff), expected = buffer;
+    const int shift = -reinterpret_cast<uintptr_t>(buffer.data()) % kLine + past_line;
+    std::copy(data.out.bytes.begin(), data.out.bytes.end(), &expected[shift]);
+    problem.rows.out.data = &buffer[shift];
+    cpu::launch_rows(problem, Threads().workers());
+    same &= buffer == expected;
+  }
+  tally.record(spec.name(), same ? verdict(data) : "threads or alignment changed bits");
+}
+
+void check_plain_grads(Tally& tally) {
+  Random random;
+  for (const DType dtype : kDTypes) {
+    const auto check = [&](int64_t outer, int64_t width, int64_t inner) {
+      check_plain_grad({OpKind::kSoftmaxGrad, Phase::kWhole, outer, width, inner, dtype, dtype},
+                       random, tally);
+    };
+    for (const int size : {8, 9, 16, 17, 32, 33, 63, 64, 97, 513, 1025, 2049}) {
+      check(7, size, 1);
+      check(2, 1, size);
+      check(2, 70, size);
+    }
+    // Threads share these groups.
+    check(2, 100003, 1);
+    check(1, 2100, 100);
+    // These results are large enough to be streamed.
+    const int64_t entries = (4 << 20) / size_of(dtype);
+    check(entries / 197 + 1, 197, 1);
+    check(1, entries + 5, 1);
+    check(1, entries / 544 + 1, 544);
+  }
+}
+
 // Moves a dense [outer, width] array to or from one with gaps, whose strides may be negative.
 struct Strided {
   int64_t outer, width, outer_stride, column_stride;
@@ -206,6 +251,7 @@ int main() {
   using namespace jax_softmax;
   check::Tally tally;
   check::check_shapes(tally);
+  check::check_plain_grads(tally);
   check::check_strides(tally);
   check::check_cut_off_entries_are_not_read(tally);
   check::check_merges(tally);

@@ -45,7 +45,7 @@ class Lookahead {
   }
 
   JS_INLINE void fetch_next() {
-    __builtin_prefetch(reinterpret_cast<const void*>(address_), /*rw=*/0, /*locality=*/2);
+    prefetch(address_);
     address_ += vector_step_;
   }
 

@@ -35,19 +35,18 @@ class GroupRun {
   }
 
   void summarise_branch(const Branch& branch) {
-    summarise(chunks_of(branch));
+    summarise(plan_.chunks_of(branch.index));
     std::memcpy(branch.summaries + branch.index * branch.summary_floats, summaries_, bytes());
   }
 
   void finish_branch(const Branch& branch) {
     if (rows_.phase == Phase::kSummarise && branch.index > 0) return;
     if (rows_.phase != Phase::kFinish) {
-      const Range branches = {0, ceil_div(plan_.chunks, plan_.branch_chunks)};
-      merge_tree(branches, summaries_, [&](int64_t index, Summaries* result) {
+      merge_tree({0, plan_.branches()}, summaries_, [&](int64_t index, Summaries* result) {
         std::memcpy(result, branch.summaries + index * branch.summary_floats, bytes());
       });
     }
-    conclude(chunks_of(branch));
+    conclude(plan_.chunks_of(branch.index));
   }
 
  private:
@@ -55,11 +54,6 @@ class GroupRun {
   using Summaries = Summary<M, Op::kFields>;
 
   size_t bytes() const { return vectors_ * sizeof(Summaries); }
-
-  Range chunks_of(const Branch& branch) const {
-    const int64_t begin = branch.index * plan_.branch_chunks;
-    return {begin, lesser(begin + plan_.branch_chunks, plan_.chunks)};
-  }
 
   Tile tile_of(int64_t chunk) const {
     return Tile(group_, chunk, pool_ + (plan_.resident ? chunk * plan_.layout.size : 0));
@@ -174,6 +168,7 @@ void finish_branch(const Problem& problem, const Plan& plan, const Branch& branc
 
 }  // namespace
 
-extern const RowKernels kRowKernels = {kLanes, run_groups, summarise_branch, finish_branch};
+extern const RowKernels kRowKernels = {kLanes, sizeof(Summary<OneLane, 0>) / sizeof(float),
+                                       run_groups, summarise_branch, finish_branch};
 
 }  // namespace jax_softmax::cpu::JS_ISA

@@ -47,10 +47,11 @@ struct BFloat16 {
   using Element = uint16_t;
   using Packed = Halves;
   static JS_INLINE Floats widen(Halves x) { return (Floats)(zero_extend(x) << 16); }
+  // The result is in the upper halves.
+  static JS_INLINE Bits round(Floats x) { return (Bits)x + 0x7fff + ((Bits)x >> 16 & 1); }
   static JS_INLINE Halves narrow(Floats x) {
-    const Bits bits = (Bits)x;
     // Rounding could carry a NaN's payload into its sign. Arithmetic has made every NaN quiet.
-    return truncate((x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits) >> 16);
+    return truncate((x == x ? round(x) : (Bits)x) >> 16);
   }
 };
 

@@ -54,6 +54,10 @@ JS_INLINE void store(float* to, Floats vector) {
   *reinterpret_cast<Unaligned*>(to) = vector;
 }
 
+JS_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), /*rw=*/0, /*locality=*/2);
+}
+
 JS_INLINE Floats splat(float value) { return value - Floats{}; }
 
 template <class Int>
@@ -111,5 +115,13 @@ JS_INLINE Floats fold_each(Floats* vectors, int count, Combine combine) {
   }
   return vectors[0];
 }
+
+template <int kDistance = kLanes / 2, int... kLane>
+JS_INLINE float sum_of_lanes(Floats x, std::integer_sequence<int, kLane...> lanes) {
+  x += JS_SHUFFLE(x, x, (kLane ^ kDistance)...);
+  if constexpr (kDistance > 1) return sum_of_lanes<kDistance / 2>(x, lanes);
+  return x[0];
+}
+JS_INLINE float sum_of_lanes(Floats x) { return sum_of_lanes(x, EachLane{}); }
 
 }  // namespace jax_softmax::cpu::JS_ISA

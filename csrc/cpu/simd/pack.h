@@ -1,0 +1,67 @@
+// The unit in which plain_grad.cc moves memory: one load's worth of neighbouring entries.
+#pragma once
+
+#include <cstring>
+
+#include "cpu/simd/storage.h"
+#include "cpu/simd/vector.h"
+
+namespace jax_softmax::cpu::JS_ISA {
+
+// A streamed store goes past the caches, so its line is not read first. It must be aligned to its
+// size, and other threads see it only after finish_streaming.
+template <bool kStreams, class Vector>
+JS_INLINE void store_bytes(void* to, Vector vector) {
+#ifdef __AVX512F__
+  if constexpr (kStreams && sizeof vector == 64) {
+    return _mm512_stream_si512(static_cast<__m512i*>(to), (__m512i)vector);
+  }
+#endif
+#ifdef __AVX2__
+  if constexpr (kStreams && sizeof vector == 32) {
+    return _mm256_stream_si256(static_cast<__m256i*>(to), (__m256i)vector);
+  }
+  if constexpr (kStreams && sizeof vector == 16) {
+    return _mm_stream_si128(static_cast<__m128i*>(to), (__m128i)vector);
+  }
+#endif
+  std::memcpy(to, &vector, sizeof vector);
+}
+
+JS_INLINE void finish_streaming() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
+}
+
+// kSize entries as kVectors vectors. `positions` says which entry each lane of a vector holds.
+template <class Format>
+struct Pack {
+  static constexpr int kVectors = 1, kSize = kLanes;
+  Floats vectors[kVectors];
+
+  static JS_INLINE Ints positions(int) { return lane_numbers(); }
+  static JS_INLINE Pack read(const ElementOf<Format>* from) { return {read_vector<Format>(from)}; }
+  JS_INLINE auto packed() const { return Format::narrow(vectors[0]); }
+};
+
+// The even entries, then the odd ones, which takes no shuffle in either direction.
+template <>
+struct Pack<BFloat16> {
+  static constexpr int kVectors = 2, kSize = 2 * kLanes;
+  Floats vectors[kVectors];
+
+  static JS_INLINE Ints positions(int vector) { return 2 * lane_numbers() + vector; }
+
+  static JS_INLINE Pack read(const uint16_t* from) {
+    const Bits pairs = load<Bits>(from);
+    return {(Floats)(pairs << 16), (Floats)(pairs & 0xffff0000)};
+  }
+
+  // A NaN must end in 16 zeros, or rounding could change it. Those from bfloat16 inputs do.
+  JS_INLINE Bits packed() const {
+    return BFloat16::round(vectors[0]) >> 16 | (BFloat16::round(vectors[1]) & 0xffff0000);
+  }
+};
+
+}  // namespace jax_softmax::cpu::JS_ISA
