@@ -14,7 +14,8 @@ from jax_softmax._extension import cuda_unavailable_reason, native
 _DLPACK_HOST_TYPES = (1, 3)  # Plain and pinned.
 _DLPACK_CUDA_TYPES = (2, 13)  # Plain and managed.
 _DEFAULT_STREAM = 1  # CUDA's legacy default stream, under the name that DLPack and CUDA share.
-_OVERLAP_WORK = 10**6  # A few milliseconds. Slices and transposes need a handful of steps.
+# NumPy documents any number here, but its stubs allow only two.
+_OVERLAP_WORK: Any = 10**6  # A few milliseconds. Slices and transposes need a handful of steps.
 
 
 def softmax_into(x: Any, out: Any, *, block_size: int | None = None, stream: Any = None) -> None:

@@ -94,8 +94,8 @@ class _Entries:
         self.kernel, self.operands = kernel, operands
         self.dtype = arithmetic_dtype(kernel.dtype, *(array.dtype for array in operands.values()))
         self.keep = self.readable = kept(kernel, operands)
-        if "labels" in operands and "where" in operands:  # `where` does not hide a label.
-            self.readable = self.keep | self.is_label
+        if self.keep is not None and "labels" in operands and "where" in operands:
+            self.readable = self.keep | self.is_label  # `where` does not hide a label.
 
     @cached_property
     def is_label(self) -> jax.Array:
