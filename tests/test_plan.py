@@ -60,6 +60,8 @@ def test_every_plan_fits_its_device(name, dtype, options):
         assert schedule != "online", context
         assert (plan["variant"] == "plain") == (not options), context
         assert 0 < plan["threads"] <= 1024 and plan["threads"] % plan["lanes"] == 0, context
+        assert plan["slots"] > 0, context
+        assert plan["threads"] <= 512 or "columns" not in schedule, context
         assert plan["shared_bytes"] + KB <= device["shared_bytes_per_block"], context
         if schedule in ("span", "warp", "block"):
             assert plan["lanes"] * plan["slots"] >= shape[1] // plan["pack"], context
@@ -67,12 +69,12 @@ def test_every_plan_fits_its_device(name, dtype, options):
             continue
         if "cluster" in schedule:
             assert 1 < plan["parts"] <= device["max_cluster_blocks"], context
-        elif "split" in schedule:
+        elif "two_pass" in schedule:
+            words = (plan["parts"] + 1) * SUMMARY_WORDS[call["op"]]
+            assert plan["parts"] > 1 and words <= call["scratch_words"], context
+        elif schedule == "split":
             assert plan["parts"] * SUMMARY_WORDS[call["op"]] <= call["scratch_words"], context
-            per_multiprocessor = -(-plan["parts"] // device["multiprocessors"])
-            shared = per_multiprocessor * (plan["shared_bytes"] + KB)
-            assert shared <= device["shared_bytes_per_multiprocessor"], context
-            assert per_multiprocessor * plan["threads"] <= 1024, context
+            assert plan["parts"] <= device["multiprocessors"], context
         else:
             assert plan["parts"] == 1, context
 
@@ -95,7 +97,7 @@ def test_one_long_row_uses_the_whole_gpu():
 
 def test_without_scratch_no_row_is_split():
     for shape in [(1, 2**26, 1), (1, 2**20, 64)]:
-        assert "split" not in native.plan_cuda(shape, "float32", device={})["schedule"]
+        assert "cluster" in native.plan_cuda(shape, "float32", device={})["schedule"]
 
 
 @pytest.mark.parametrize(
@@ -106,6 +108,7 @@ def test_without_scratch_no_row_is_split():
         ("staged", (2, 64, 64), "last axis"),
         ("columns", (2, 64, 1), "last axis"),
         ("split", (2, 50257, 1), "scratch"),
+        ("two_pass", (2, 50257, 1), "scratch"),
     ],
 )
 def test_a_forced_schedule_that_cannot_run_says_why(schedule, shape, cause):

@@ -3,12 +3,14 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include "core/ops.h"
 #include "cuda/plan.h"
 
 namespace jax_softmax::cuda {
 
+inline constexpr int kWarpSize = 32;
 inline constexpr int kPackBytes = 16;
 // At least what any kernel declares beside its dynamic shared memory.
 inline constexpr int kStaticSharedBytes = 1024;
@@ -26,7 +28,7 @@ constexpr int max_held_slots(Variant variant, bool has_cotangent) {
   return variant != Variant::kPlain && has_cotangent ? 2 : 4;
 }
 
-// Where the parts of a row merge their summaries.
+// Where the parts of a row merge their summaries within a launch.
 enum class Meeting : int32_t { kNone, kCluster, kScratch };
 
 inline Meeting meeting_of(const Rows& rows, const Plan& plan) {
@@ -36,7 +38,7 @@ inline Meeting meeting_of(const Rows& rows, const Plan& plan) {
     case Schedule::kColumnsCluster:
       return Meeting::kCluster;
     case Schedule::kSplit:
-    case Schedule::kColumnsSplit:
+
       return Meeting::kScratch;
     default:
       return Meeting::kNone;
@@ -54,6 +56,7 @@ inline int summary_words(const Rows& rows) {
 // kSpan. The offsets are bytes of shared memory.
 struct SpanGeometry {
   int slabs, slab_size, cotangent_offset, out_offset, shared_bytes;
+  int spread = 1;  // From the row of one team of lanes to that of the next.
 
   SpanGeometry(const Rows& rows, const Plan& plan)
       : slabs(plan.slabs), slab_size(rows.width * rows.inner) {
@@ -66,22 +69,46 @@ struct SpanGeometry {
         bytes(rows.out) == 0 || size_of(rows.out.dtype) == size_of(rows.values.dtype);
     out_offset = in_place ? 0 : inputs_end;
     shared_bytes = inputs_end + (in_place ? 0 : bytes(rows.out));
+
+    // Rows of nearly 128 bytes start in the same bank. Those that are some way apart do not.
+    const int size = size_of(rows.values.dtype), turns = slabs / (plan.threads / plan.lanes);
+    if (rows.inner == 1 && turns > 1 && !(plan.tweak & 1) &&
+        bank_conflicts(turns * slab_size, plan.lanes, size) <
+            bank_conflicts(slab_size, plan.lanes, size)) {
+      spread = turns;
+    }
+  }
+
+  // The most words that one bank serves when a warp's teams read runs `stride` entries apart.
+  static int bank_conflicts(int stride, int lanes, int size) {
+    int words_in_bank[kWarpSize] = {};
+    for (int thread = 0, last_word = -1; thread < kWarpSize; ++thread) {
+      const int word = (thread / lanes * stride + thread % lanes) * size / 4;
+      words_in_bank[word % kWarpSize] += std::exchange(last_word, word) != word;
+    }
+    return *std::max_element(words_in_bank, words_in_bank + kWarpSize);
   }
 };
 
-// kStaged, kCluster and kSplit, in packs.
+// kStaged, kCluster, kSplit and kTwoPass, in packs.
 struct StagedGeometry {
   int64_t part_packs;
   int round_packs, shared_bytes;
 
+  // Parts start on 128-byte lines.
+  static int64_t packs_in_part(int64_t packs, int64_t parts) {
+    return round_up<int64_t>(ceil_div(packs, parts), 8);
+  }
+
   StagedGeometry(const Rows& rows, const Plan& plan) {
-    // Parts start on 128-byte lines.
-    const int64_t packs = std::max<int64_t>(rows.width / plan.pack, 1);
-    part_packs = round_up<int64_t>(ceil_div<int64_t>(packs, plan.parts), 8);
+    part_packs = packs_in_part(std::max<int64_t>(rows.width / plan.pack, 1), plan.parts);
     round_packs = std::min<int64_t>(part_packs, plan.slots * plan.threads);
     shared_bytes = round_packs * kPackBytes * input_count(rows);
   }
 };
+
+// What a pack takes of shared memory.
+inline int slot_bytes(int pack) { return pack == 1 ? 4 : kPackBytes; }
 
 // The columns schedules see a slab as lines of `pitch` entries, and a tile as `lanes` packs of each
 // line. A line is one step along the reduced axis, unless it is folded: when `inner` is narrower
@@ -89,6 +116,7 @@ struct StagedGeometry {
 struct ColumnsGeometry {
   int64_t pitch, whole_lines, last_line_size, part_lines, tiles_across;
   int tile_rows, copies, round_lines, slots, table_size, shared_bytes;
+  int shuffled_lines;  // How many lines' threads merge within a warp, before the table.
 
   ColumnsGeometry(const Rows& rows, const Plan& plan) {
     const int tile_width = plan.lanes * plan.pack;
@@ -101,11 +129,15 @@ struct ColumnsGeometry {
     tile_rows = std::min<int64_t>(rows.inner, tile_width);
     round_lines = std::min<int64_t>(part_lines, plan.slots * (plan.threads / plan.lanes));
     slots = round_lines * plan.lanes;
-    copies = plan.threads * plan.pack / tile_rows;
-    table_size = copies > 1 || plan.parts > 1 ? plan.threads * plan.pack : 0;
-    const int table_bytes =
-        (table_size + (plan.parts > 1 ? tile_rows : 0)) * summary_words(rows) * 4;
-    shared_bytes = slots * (plan.pack == 1 ? 4 : kPackBytes) * input_count(rows) + table_bytes;
+    const bool can_shuffle =
+        kWarpSize % plan.lanes == 0 && plan.threads % kWarpSize == 0 && !(plan.tweak & 1);
+    shuffled_lines = can_shuffle ? kWarpSize / plan.lanes : 1;
+    const int summaries = plan.threads / shuffled_lines * plan.pack;
+    copies = summaries / tile_rows;
+    const bool in_cluster = meeting_of(rows, plan) == Meeting::kCluster;
+    table_size = in_cluster ? std::max(summaries, plan.threads) : copies > 1 ? summaries : 0;
+    const int table_bytes = (table_size + (in_cluster ? tile_rows : 0)) * summary_words(rows) * 4;
+    shared_bytes = slots * slot_bytes(plan.pack) * input_count(rows) + table_bytes;
   }
 };
 

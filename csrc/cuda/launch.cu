@@ -31,8 +31,10 @@ cudaError_t launch_planned(const Launch& launch) {
       return launch_staged(launch);
     case Schedule::kColumns:
     case Schedule::kColumnsCluster:
-    case Schedule::kColumnsSplit:
       return launch_columns(launch);
+    case Schedule::kTwoPass:
+    case Schedule::kColumnsTwoPass:
+      return launch_two_pass(launch);
   }
   return cudaErrorInvalidValue;
 }
@@ -44,7 +46,8 @@ std::string launch_rows(const Problem& problem, const Request& request, void* sc
   if (std::string error = current_device_facts(device); !error.empty()) return error;
   const Plan plan = plan_rows(problem, request, device);
   if (plan.refusal) return plan.refusal;
-  return message_of(launch_planned({problem, plan, scratch, static_cast<cudaStream_t>(stream)}));
+  return message_of(
+      launch_planned({problem, plan, device, scratch, static_cast<cudaStream_t>(stream)}));
 }
 
 std::string launch_merge(const MergeProblem& problem, void* stream) {

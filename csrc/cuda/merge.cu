@@ -21,50 +21,51 @@ struct Merged {
   }
 };
 
-template <class B, class Format, int kSlots>
-__device__ __forceinline__ auto merge_own_partitions(const Partitions& in, int64_t row,
-                                                     int64_t offset) {
+// Takes kSlots partitions at a time. Each of kSlots neighbouring threads, which are in one row,
+// weighs one of them for all.
+template <class B, class Format, int kSlots, class Index>
+__device__ __forceinline__ auto merge_own_partitions(const Partitions& in, Index row, Index offset) {
   constexpr int N = Format::kPack;
   const DType dtype = Format::dtype(in.dtype);
+  const Index count = in.count, rows = in.rows, size = rows * static_cast<Index>(in.depth);
+  const unsigned own_slot = threadIdx.x % kSlots;
+  const int first_lane = (threadIdx.y * blockDim.x + threadIdx.x - own_slot) % kWarpSize;
   Merged<B, N> merged;
+  Index done = 0;
 #pragma unroll 1
-  for (int64_t first = threadIdx.y; first < in.count; first += kSlots * blockDim.y) {
+  do {
+    // Past the last partition, a slot repeats it and counts as empty.
+    const Index first = done + threadIdx.y * kSlots;
+    const Index state = min(first + own_slot, count - 1) * rows + row;
+    const float qk_max = in.qk_max[state], exp_sum = in.exp_sum ? in.exp_sum[state] : 1;
     uint4 bits[kSlots];
-    float qk_max[kSlots], exp_sum[kSlots];
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      const int64_t states_before = (first + slot * blockDim.y) * in.rows;
-      qk_max[slot] = -INFINITY;
-      exp_sum[slot] = 1;
-      if (first + slot * blockDim.y >= in.count) continue;
-      bits[slot] = load_bits<N>(static_cast<const char*>(in.partials) +
-                                    (states_before * in.depth + offset) * size_of(dtype),
-                                dtype);
-      qk_max[slot] = in.qk_max[states_before + row];
-      if (in.exp_sum) exp_sum[slot] = in.exp_sum[states_before + row];
-    }
+    for_each_index<kSlots>([&](int slot) {
+      const Index entry = min(first + slot, count - 1) * size + offset;
+      bits[slot] = load_bits<N>(static_cast<const char*>(in.partials) + uint64_t{entry} * size_of(dtype), dtype);
+    });
+    __syncwarp();  // Keeps the compiler from delaying these loads until the statistics are in.
 
-    PartitionSummary<B> partitions[kSlots];
-    float max = merged.summary.max;
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      partitions[slot] = summarise_partition<B>(qk_max[slot], exp_sum[slot], !in.exp_sum);
-      max = B::max(max, partitions[slot].max);
+    const auto own = summarise_partition<B>(qk_max, first + own_slot < count ? exp_sum : 0, !in.exp_sum);
+    const auto batch = merge_lanes(own, kSlots);
+    if (done == 0) {
+      merged.summary = batch;
+    } else {
+      merged.rescale_sums(B::max(merged.summary.max, batch.max));
+      merged.summary.merge(batch);
     }
-    merged.rescale_sums(max);
-    merged.summary.move_to(max);
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      if (partitions[slot].exp_sum == 0) continue;
+    const float own_weight = partial_weight(own, merged.summary, in.normalized);
+    if (const unsigned empty = __ballot_sync(~0u, own.exp_sum == 0)) {
+      for_each_index<kSlots>([&](int slot) {
+        if (empty >> (first_lane + slot) & 1) bits[slot] = {};
+      });
+    }
+    for_each_index<kSlots>([&](int slot) {
+      const float weight = __shfl_sync(~0u, own_weight, slot, kSlots);
       float partial[N];
       decode<N>(bits[slot], dtype, partial);
-      const float weight = partial_weight(partitions[slot], merged.summary, in.normalized);
-#pragma unroll
-      for (int i = 0; i < N; ++i) merged.sums[i] += weight * partial[i];
-      partitions[slot].move_to(max);
-      merged.summary.add_sums(partitions[slot]);
-    }
-  }
+      for_each_index<N>([&](int i) { merged.sums[i] += weight * partial[i]; });
+    });
+  } while ((done += kSlots * blockDim.y) < count);
   return merged;
 }
 
@@ -80,32 +81,29 @@ __device__ __forceinline__ void merge_groups_of_warp(Merged<B, N>& merged, int l
 }
 
 // `offset` is the place in the output of the first sum.
-template <class B, int N>
-__device__ __forceinline__ void write(const MergeProblem& problem, const Divisor& by_depth,
-                                      int64_t offset, Merged<B, N> merged) {
+template <class B, int N, class Index>
+__device__ __forceinline__ void write(const MergeProblem& problem, const Divisor& by_depth, Index offset, Merged<B, N> merged) {
   const float inverse = inverse_sum(merged.summary);
 #pragma unroll
   for (int i = 0; i < N; ++i) merged.sums[i] *= inverse;
-  store<N>(static_cast<char*>(problem.out) + offset * size_of(problem.out_dtype), problem.out_dtype,
+  store<N>(static_cast<char*>(problem.out) + uint64_t{offset} * size_of(problem.out_dtype), problem.out_dtype,
            merged.sums);
-  const int64_t row = by_depth.divide(offset);
-  if (row * problem.in.depth == offset) problem.lse[row] = merged_lse(merged.summary);
+  const Index row = by_depth.divide(offset);
+ if (row * static_cast<Index>(problem.in.depth) == offset) problem.lse[row] = merged_lse(merged.summary);
 }
 
 // Threads along x take neighbouring cells, and along y the groups of partitions.
-template <class B, class Format, int kSlots>
-__global__ void __launch_bounds__(kMaxMergeThreads)
+template <class B, class Format, int kSlots, class Index = uint32_t>
+__global__ void __launch_bounds__(kMaxMergeThreads, 2)
     merge_kernel(const __grid_constant__ MergeProblem problem, Divisor by_depth) {
   constexpr int N = Format::kPack;
-  const int64_t size = problem.in.rows * problem.in.depth;
-  const int64_t block_offset = int64_t{blockIdx.x} * blockDim.x * N;
-  const int64_t offset = block_offset + threadIdx.x * N;
-  Merged<B, N> merged;
-  if (offset < size) {
-    merged = merge_own_partitions<B, Format, kSlots>(problem.in, by_depth.divide(offset), offset);
-  }
+  const Index size = problem.in.rows * problem.in.depth;
+  const Index block_offset = Index{blockIdx.x} * blockDim.x * N;
+  const Index offset = block_offset + threadIdx.x * N;
+  const Index read_offset = min(offset, size - N);  // Spare threads must take part in shuffles.
+  auto merged = merge_own_partitions<B, Format, kSlots, Index>(problem.in, by_depth.divide(read_offset), read_offset);
 
-  const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
+  const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
   if (blockDim.x < kWarpSize) merge_groups_of_warp(merged, kWarpSize);
   if (blockDim.y == 1 || threads == kWarpSize) {
     if (threadIdx.y == 0 && offset < size) write(problem, by_depth, offset, merged);
@@ -123,7 +121,7 @@ __global__ void __launch_bounds__(kMaxMergeThreads)
   }
   __syncthreads();
 #pragma unroll 1
-  for (int entry = thread; entry < cells * N && block_offset + entry < size; entry += threads) {
+  for (unsigned entry = thread; entry < cells * N && block_offset + entry < size; entry += threads) {
     Merged<B, 1> all;
 #pragma unroll 4
     for (int warp = 0; warp < warps; ++warp) {
@@ -159,16 +157,20 @@ cudaError_t launch_planned(const MergeProblem& problem, const MergePlan& plan,
                   dim3(plan.cells, plan.groups),
                   plan.groups > 1 ? warps * plan.cells * (plan.pack + 2) * 4 : 0};
   if (grid.blocks > kMaxBlocks) return cudaErrorInvalidConfiguration;
-  return visit_merge(in, plan.pack, [&](auto base, auto format) {
+  const auto start = [&](auto base, auto format) {
     using B = decltype(base);
     using Format = decltype(format);
     if (in.depth == 0) return enqueue(lse_kernel<B>, {in.rows, dim3(kWarpSize)}, stream, problem);
-    const auto kernel = plan.slots == 1   ? merge_kernel<B, Format, 1>
+    // 64-bit indices would take a tenth of a small merge's time.
+    const auto kernel = in.count * in.rows * in.depth > INT32_MAX ? merge_kernel<B, Format, 1, uint64_t> : plan.slots == 1   ? merge_kernel<B, Format, 1>
                         : plan.slots == 2 ? merge_kernel<B, Format, 2>
                         : plan.slots == 4 ? merge_kernel<B, Format, 4>
                                           : merge_kernel<B, Format, 8>;
     return enqueue(kernel, grid, stream, problem, Divisor(in.depth));
-  });
+  };
+  if (plan.pack == 4 && in.dtype == DType::kBFloat16)
+    return start(BaseE<Math>{}, Typed<Variant::kPlain, DType::kBFloat16, 4>{});
+  return visit_merge(in, plan.pack, start);
 }
 
 }  // namespace jax_softmax::cuda

@@ -27,6 +27,7 @@ Plan plan_forced(const Call& call, Schedule schedule) {
     case Schedule::kStaged:
     case Schedule::kCluster:
     case Schedule::kSplit:
+    case Schedule::kTwoPass:
       return plan_staged(call, schedule);
     default:
       return plan_columns(call, schedule);
@@ -41,8 +42,9 @@ Call::Call(const Problem& problem, const Request& request, const DeviceFacts& fa
       inputs(input_count(rows)),
       size(size_of(rows.values.dtype)),
       pack(kPackBytes / std::max(size, inputs > 1 ? size_of(rows.cotangent.dtype) : 0)),
-      most_scratch_parts(request.scratch_words_per_row / summary_words(rows)),
-      variant(variant_for(problem.options)) {
+      scratch_summaries(request.scratch_words_per_row / summary_words(rows)),
+      variant(variant_for(problem.options)),
+      has_lengths(problem.options.lengths.data) {
   if (request.without_clusters) device.max_cluster_blocks = 1;
   for (const Array* array : {&rows.values, &rows.cotangent, &rows.out}) {
     if (!array->data) continue;
@@ -71,16 +73,29 @@ int Call::shared_bytes_for(int blocks) const {
          kStaticSharedBytes;
 }
 
-int64_t Call::most_parts(const Plan& plan, int blocks) const {
+int64_t Call::most_parts(Schedule schedule) const {
   if (rows.phase == Phase::kFinish) return int64_t{1} << 30;  // The parts need not meet.
-  switch (meeting_of(rows, plan)) {
-    case Meeting::kCluster:
+  switch (schedule) {
+    case Schedule::kCluster:
+    case Schedule::kColumnsCluster:
       return device.max_cluster_blocks;
-    case Meeting::kScratch:
-      return std::min<int64_t>(most_scratch_parts, blocks * device.multiprocessors);
+    case Schedule::kSplit:
+      return std::min<int64_t>(scratch_summaries, device.multiprocessors);
+    case Schedule::kTwoPass:
+    case Schedule::kColumnsTwoPass:
+      // One summary is the whole row's, and a SummaryTable's indices have 32 bits.
+      return std::min(scratch_summaries, INT32_MAX / summary_words(rows) / rows.count()) - 1;
     default:
       return 1;
   }
+}
+
+// Half of what is on the chip: L2 would drop data that was fetched sooner.
+int Call::prefetch_distance(const Plan& plan) const {
+  if (rows.phase != Phase::kWhole || has_lengths || plan.shared_bytes < kRoundBytes) return 0;
+  const int blocks = std::min(device.shared_bytes_per_multiprocessor / plan.shared_bytes,
+                              device.threads_per_multiprocessor / 2 / plan.threads);
+  return std::max(blocks * device.multiprocessors / plan.parts / 2, 1);
 }
 
 Plan plan_online(const Call& call, int threads, const char* reason) {
@@ -94,10 +109,9 @@ Plan plan_rows(const Problem& problem, const Request& request, const DeviceFacts
   const Call call(problem, request, device);
   if (request.block_size) return plan_online(call, request.block_size, "block_size asks for it.");
   if (request.schedule) return plan_forced(call, *request.schedule);
-  if (call.rows.inner > 1) return plan_other_axis(call);
-  if (call.packable) return plan_last_axis(call);
+  if (call.packable) return call.rows.inner > 1 ? plan_other_axis(call) : plan_last_axis(call);
   const int64_t threads = ceil_power_of_two(std::min<int64_t>(call.rows.width / 8, 1024));
-  return plan_online(call, std::max<int>(threads, kWarpThreads),
+  return plan_online(call, std::max<int>(threads, kWarpSize),
                      "The strides or the alignment rule out 16-byte accesses.");
 }
 

@@ -30,14 +30,15 @@ enum class Schedule : int32_t {
   kStaged,          // A row a block, in shared memory.
   kCluster,         // A row a cluster of blocks.
   kSplit,           // A row over many blocks, which meet in scratch memory.
+  kTwoPass,         // A row over many blocks, which read it twice.
   kColumns,         // An axis other than the last: a tile of neighbouring rows a block,
   kColumnsCluster,  // a cluster,
-  kColumnsSplit,    // or many blocks.
+  kColumnsTwoPass,  // or many blocks, which read it twice.
 };
 
 inline constexpr std::string_view kScheduleNames[] = {
-    "online",  "span",  "warp",    "block",           "staged",
-    "cluster", "split", "columns", "columns_cluster", "columns_split"};
+    "online", "span",     "warp",    "block",           "staged",          "cluster",
+    "split",  "two_pass", "columns", "columns_cluster", "columns_two_pass"};
 
 // How much a kernel's instance decides at run time, which costs it instructions and registers.
 enum class Variant : int32_t {
@@ -50,7 +51,7 @@ inline constexpr std::string_view kVariantNames[] = {"plain", "masked", "general
 
 // What the caller adds to the problem.
 struct Request {
-  int64_t scratch_words_per_row = 0;  // Of 4 bytes. The split schedules need some.
+  int64_t scratch_words_per_row = 0;  // Of 4 bytes. kSplit and the two-pass schedules need some.
   int block_size = 0;                 // If set, kOnline with that many threads.
   std::optional<Schedule> schedule;   // Forces one, for tests.
   bool without_clusters = false;      // Plans as for sm_75 to sm_89, for tests.
@@ -66,7 +67,9 @@ struct Plan {
   int parts = 1;    // Blocks that share a row.
   int slabs = 0;    // kSpan: how many [width, inner] slabs a block takes.
   int granule = 1;  // A row's packs start at a multiple of this many entries.
-  int ahead = 0;
+  int ahead = 0;    // If set, a block fetches its part of the row, or tile, this far on into L2.
+  int ahead_packs = 1 << 20;
+  int tweak = 0;
   int shared_bytes = 0;
   const char* reason = "";        // One sentence for `explain`.
   const char* refusal = nullptr;  // Set when the forced schedule cannot run this problem.
@@ -80,7 +83,7 @@ struct MergePlan {
   int pack = 1;
   int cells = 0;   // A block's.
   int groups = 1;  // Threads that share a cell's partitions.
-  int slots = 0;   // Partitions that a thread loads at a time.
+  int slots = 0;   // Partitions that a thread loads at a time. It divides a row's cells.
 };
 
 MergePlan plan_merge(const MergeProblem& problem, const DeviceFacts& device);

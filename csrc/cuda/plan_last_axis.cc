@@ -1,4 +1,5 @@
-// Plans for contiguous rows.
+// Plans for contiguous rows. Sizes in bytes are of input, counting the cotangent.
+#include <cmath>
 #include <numeric>
 
 #include "cuda/planner.h"
@@ -9,48 +10,138 @@ namespace {
 constexpr char kNeedsLastAxis[] = "this schedule needs the last axis, contiguous and aligned";
 constexpr char kTooWide[] = "the rows are too wide for this schedule";
 
-// Bytes of input, counting the cotangent.
+constexpr int kLineBytes = 128;
 constexpr int kSpanBytes = 16 * kKB;
-constexpr int kWidestInRegisters = 16 * kKB;
-constexpr int kSmallestPart = 4 * kKB;
-constexpr int kStreamingRoundBytes = 32 * kKB;
-
-// With this many blocks on a multiprocessor, some are loading while others compute.
-constexpr int kOverlappingBlocks = 3;
+constexpr int kNarrowThreads = 128;
+// A summary alone leaves too few bytes to pay for a block's merge, unless each thread has many.
+constexpr int kWidestHeldSummary = 4 * kKB;
+constexpr int kSummaryPartBytes = 4 * kRoundBytes;
+// Every group of multiprocessors can hold a cluster of this size, but not each a larger one.
+constexpr int kPortableCluster = 8;
 
 int64_t packs_of(const Call& call) { return std::max<int64_t>(call.rows.width / call.pack, 1); }
-int64_t row_bytes(const Call& call) { return packs_of(call) * kPackBytes * call.inputs; }
+int64_t bytes_of(const Call& call, int64_t packs) { return packs * kPackBytes * call.inputs; }
+int64_t row_bytes(const Call& call) { return bytes_of(call, packs_of(call)); }
+
+int64_t part_bytes(const Call& call, int64_t parts) {
+  return bytes_of(call, StagedGeometry::packs_in_part(packs_of(call), parts));
+}
 
 bool is_ragged(const Call& call) {
   const Rows& rows = call.rows;
   return rows.width % call.pack || (rows.outer > 1 && rows.values.outer_stride % call.pack);
 }
 
-// Aligning packs to 128-byte lines needs a thread for each loose entry.
+// Aligning packs to lines needs a thread for each loose entry.
 int granule_for(const Call& call, int lanes) {
-  return std::min<int>(floor_power_of_two(lanes / 2), 128 / call.size);
+  return std::min<int>(floor_power_of_two(lanes / 2), kLineBytes / call.size);
 }
 
 int most_held_slots(const Call& call) { return max_held_slots(call.variant, call.inputs > 1); }
 
-// Two loads a thread keep enough bytes in flight, and more cost registers.
-int64_t wanted_lanes(const Call& call) {
-  return ceil_div<int64_t>(packs_of(call),
-                           call.variant != Variant::kPlain ? most_held_slots(call) : 2);
+int wanted_held_slots(const Call& call) {
+  const int most = most_held_slots(call);
+  // A small problem takes as long as one thread does, provided that all threads run at once.
+  const int64_t at_once =
+      call.device.multiprocessors * call.device.threads_per_multiprocessor * 3 / 8;
+  const int64_t for_one_wave = ceil_div(call.rows.outer * packs_of(call), at_once);
+  if (for_one_wave <= most) return for_one_wave;
+  // Two loads a thread keep enough bytes in flight. More spread the cost of a row's set-up.
+  return call.variant == Variant::kPlain && call.rows.op == OpKind::kSoftmaxGrad ? 2
+         : call.variant == Variant::kPlain && call.rows.phase == Phase::kWhole   ? 3
+                                                                                 : most;
 }
 
-// How many parts would give every multiprocessor some work.
-int64_t parts_to_fill_gpu(const Call& call, int blocks) {
-  return std::min(blocks * call.device.multiprocessors / call.rows.outer,
+bool suits_registers(const Call& call) {
+  if (packs_of(call) > most_held_slots(call) * kMaxHeldThreads) return false;
+  const bool is_small = call.rows.outer <= 2 * call.device.multiprocessors;
+  return is_small || call.rows.phase != Phase::kSummarise || row_bytes(call) <= kWidestHeldSummary;
+}
+
+// How many parts of a row would give every multiprocessor a block or two.
+int64_t parts_to_fill_gpu(const Call& call) {
+  return std::min(3 * call.device.multiprocessors / (2 * call.rows.outer),
                   row_bytes(call) / kSmallestPart);
 }
 
-// Whole rows are in progress together, so this shares the resident blocks out evenly among them.
-int64_t split_parts(const Call& call, int64_t needed, int blocks) {
-  const int64_t resident = blocks * call.device.multiprocessors;
-  const int64_t most_rows = std::max<int64_t>(resident / needed, 1);
-  const int64_t waves = ceil_div(call.rows.outer, most_rows);
-  return std::min(resident / ceil_div(call.rows.outer, waves), row_bytes(call) / kSmallestPart);
+bool leaves_gpu_idle(const Call& call, int64_t parts) {
+  return 2 * call.rows.outer * parts <= call.device.multiprocessors;
+}
+
+int64_t cluster_parts(const Call& call) {
+  const bool is_whole = call.rows.phase == Phase::kWhole;
+  const int64_t by_size =
+      ceil_div<int64_t>(row_bytes(call), is_whole ? kPartBytes : kSummaryPartBytes);
+  const int64_t parts = std::max(by_size, parts_to_fill_gpu(call));
+  const bool fills_one_wave = !leaves_gpu_idle(call, 2 * kPortableCluster) &&
+                              call.rows.outer * kPortableCluster <= call.device.multiprocessors &&
+                              part_bytes(call, kPortableCluster) <= call.shared_bytes_for(1);
+  return fills_one_wave ? std::min<int64_t>(parts, kPortableCluster) : parts;
+}
+
+// Whole rows are in progress together, so this shares the multiprocessors out evenly among them.
+int64_t split_parts(const Call& call) {
+  const int64_t blocks = call.device.multiprocessors;
+  const int64_t needed =
+      ceil_div<int64_t>(row_bytes(call), call.shared_bytes_for(1) - 2 * kLineBytes);
+  const int64_t waves = ceil_div(call.rows.outer, std::max<int64_t>(blocks / needed, 1));
+  // Each part reads every other's summary, at about the cost of 256 bytes of input.
+  const int64_t balanced = std::sqrt(row_bytes(call) / 256);
+  return std::min(blocks / ceil_div(call.rows.outer, waves), std::max(balanced, needed));
+}
+
+int64_t wanted_parts(const Call& call, Schedule schedule) {
+  if (call.rows.phase == Phase::kFinish) return ceil_div<int64_t>(row_bytes(call), kRoundBytes);
+  if (schedule == Schedule::kCluster) return cluster_parts(call);
+  if (schedule == Schedule::kSplit) return split_parts(call);
+  return ceil_div<int64_t>(row_bytes(call), kPartBytes);
+}
+
+const char* staged_reason(Schedule schedule) {
+  switch (schedule) {
+    case Schedule::kCluster:
+      return "A cluster's blocks share a row.";
+    case Schedule::kSplit:
+      return "Blocks all over the GPU share a row.";
+    case Schedule::kTwoPass:
+      return "Many blocks summarise a long row, and a later launch merges their summaries.";
+    default:
+      return "A block takes a row through shared memory.";
+  }
+}
+
+bool holds_rows(const Call& call, const Plan& plan, int most_bytes) {
+  return !plan.refusal &&
+         part_bytes(call, plan.parts) <= std::min(most_bytes, call.shared_bytes_for(1));
+}
+
+Plan plan_wide_summary(const Call& call) {
+  const Plan alone = plan_staged(call, Schedule::kStaged);
+  if (cluster_parts(call) < 2) return alone;
+  const Plan cluster = plan_staged(call, Schedule::kCluster);
+  const bool has_many_rows = call.rows.outer * cluster.parts >= 4 * call.device.multiprocessors;
+  if (!cluster.refusal && (has_many_rows || holds_rows(call, cluster, kSummaryPartBytes))) {
+    return cluster;
+  }
+  const Plan two_pass = plan_staged(call, Schedule::kTwoPass);
+  if (!has_many_rows && !two_pass.refusal) return two_pass;
+  return cluster.refusal ? alone : cluster;
+}
+
+// In order of speed, the first that has room for a row.
+Plan plan_wide_rows(const Call& call) {
+  const Plan alone = plan_staged(call, Schedule::kStaged);
+  if (cluster_parts(call) < 2) return alone;
+  const Plan cluster = plan_staged(call, Schedule::kCluster);
+  const Plan split = plan_staged(call, Schedule::kSplit);
+  const bool split_holds = holds_rows(call, split, INT32_MAX);
+  const int most_cluster_part =
+      split_holds && leaves_gpu_idle(call, cluster.parts) ? 3 * kSmallestPart : kLargestClusterPart;
+  if (holds_rows(call, cluster, most_cluster_part)) return cluster;
+  if (holds_rows(call, alone, call.shared_bytes_for(2))) return alone;
+  if (split_holds) return split;
+  const Plan two_pass = plan_staged(call, Schedule::kTwoPass);
+  return !two_pass.refusal ? two_pass : !cluster.refusal ? cluster : alone;
 }
 
 }  // namespace
@@ -61,13 +152,14 @@ Plan plan_span(const Call& call) {
     return refusal("the span schedule needs dense, aligned arrays");
   const int most_slots = call.variant != Variant::kPlain ? kGeneralSpanSlots : kSpanSlots;
   const int64_t slab_size = rows.width * rows.inner;
+  const int64_t slab_bytes = bytes_of(call, slab_size) / call.pack;
+  // Runs of this many slabs start on a pack in any dtype.
   const int aligned_slabs = call.pack / std::gcd<int64_t>(slab_size, call.pack) * 8 / call.pack;
-  const int64_t slab_bytes = slab_size * kPackBytes / call.pack * call.inputs;
-  if (rows.width > kWarpThreads * most_slots || slab_bytes * aligned_slabs > kSpanBytes) {
+  if (rows.width > kWarpSize * most_slots || slab_bytes * aligned_slabs > kSpanBytes) {
     return refusal(kTooWide);
   }
   Plan plan = call.start(Schedule::kSpan, 1, "Narrow rows move as one run through shared memory.");
-  plan.threads = 128;
+  plan.threads = kNarrowThreads;
   plan.lanes = ceil_power_of_two(ceil_div<int64_t>(rows.width, most_slots));
   plan.slots = ceil_div<int64_t>(rows.width, plan.lanes);
   const int64_t to_fill_gpu = rows.outer / (4 * call.device.multiprocessors);
@@ -82,88 +174,71 @@ Plan plan_span(const Call& call) {
 Plan plan_held(const Call& call, Schedule schedule) {
   if (!call.packable || call.rows.inner > 1) return refusal(kNeedsLastAxis);
   const bool by_warp = schedule == Schedule::kWarp;
-  const int most_lanes = by_warp ? kWarpThreads : kMaxHeldThreads;
+  const int most_lanes = by_warp ? kWarpSize : kMaxHeldThreads;
   if (packs_of(call) > most_held_slots(call) * most_lanes) return refusal(kTooWide);
   Plan plan = call.start(schedule, call.pack,
                          by_warp ? "A row fits in the registers of a warp, or part of one."
                                  : "A row fits in the registers of a block.");
-  const int64_t lanes = by_warp ? ceil_power_of_two(wanted_lanes(call))
-                                : round_up<int64_t>(wanted_lanes(call), kWarpThreads);
-  const int fewest_lanes = !by_warp          ? 2 * kWarpThreads
-                           : is_ragged(call) ? 2 * call.pack
-                                             : std::min<int64_t>(packs_of(call), 2);
-  plan.lanes = std::clamp<int64_t>(lanes, fewest_lanes, most_lanes);
+  const int64_t wanted = ceil_div<int64_t>(packs_of(call), wanted_held_slots(call));
+  // A ragged row needs a lane for each loose entry, and two lanes cover a 32-byte sector.
+  const int fewest_in_warp = is_ragged(call) ? 2 * call.pack : std::min<int64_t>(packs_of(call), 2);
+  plan.lanes = by_warp ? std::clamp<int64_t>(ceil_power_of_two(wanted), fewest_in_warp, most_lanes)
+                       : std::clamp<int64_t>(round_up<int64_t>(wanted, kWarpSize), 2 * kWarpSize,
+                                             most_lanes);
   plan.slots = ceil_div<int64_t>(packs_of(call), plan.lanes);
-  plan.threads = by_warp ? 128 : plan.lanes;
+  plan.threads = by_warp ? kNarrowThreads : plan.lanes;
   plan.granule = is_ragged(call) ? granule_for(call, plan.lanes) : 1;
   return plan;
 }
 
 Plan plan_staged(const Call& call, Schedule schedule) {
   if (!call.packable || call.rows.inner > 1) return refusal(kNeedsLastAxis);
-  Plan plan =
-      call.start(schedule, call.pack,
-                 schedule == Schedule::kStaged    ? "A block takes a row through shared memory."
-                 : schedule == Schedule::kCluster ? "A cluster's blocks share a row."
-                                                  : "Blocks all over the GPU share a row.");
-  const bool reads_twice = call.rows.phase == Phase::kWhole;
-  const int blocks = schedule == Schedule::kSplit ? 2 : kOverlappingBlocks;
-  const int room = call.shared_bytes_for(blocks);
-  const int64_t needed = call.rows.phase == Phase::kSummarise
-                             ? 1
-                             : ceil_div<int64_t>(row_bytes(call) + 256 * blocks,
-                                                 reads_twice ? room : kStreamingRoundBytes);
-  int64_t parts = schedule == Schedule::kSplit && call.rows.phase != Phase::kFinish
-                      ? split_parts(call, needed, blocks)
-                      : std::max(needed, parts_to_fill_gpu(call, reads_twice ? 1 : 4));
-  if (schedule != Schedule::kStaged) parts = std::max<int64_t>(parts, 2);
-  plan.parts = std::clamp<int64_t>(parts, 1, std::max<int64_t>(call.most_parts(plan, blocks), 1));
-  if (schedule != Schedule::kStaged && plan.parts < 2) {
-    return refusal("this schedule needs clusters, or scratch, that this call does not have");
-  }
+  const int fewest_parts = schedule == Schedule::kStaged ? 1 : 2;
+  if (call.most_parts(schedule) < fewest_parts) return refusal(kNeedsSharing);
+  Plan plan = call.start(schedule, call.pack, staged_reason(schedule));
+  plan.parts =
+      std::clamp<int64_t>(wanted_parts(call, schedule), fewest_parts, call.most_parts(schedule));
 
-  const int64_t part_packs = round_up<int64_t>(ceil_div<int64_t>(packs_of(call), plan.parts), 8);
-  const int64_t part_bytes = part_packs * kPackBytes * call.inputs;
-  const int most_bytes = !reads_twice ? std::min(kStreamingRoundBytes, room)
-                         : schedule == Schedule::kSplit || part_bytes > call.shared_bytes_for(1)
-                             ? room
-                             : call.shared_bytes_for(1);
-  const int64_t round_packs =
-      std::min<int64_t>(part_packs, most_bytes / (kPackBytes * call.inputs));
-  plan.threads = plan.lanes =
-      round_packs * kPackBytes * call.inputs > call.shared_bytes_for(kOverlappingBlocks) &&
-              call.variant != Variant::kGeneral
-          ? 512
-          : 256;
-  plan.slots = round_packs == part_packs ? ceil_div<int64_t>(round_packs, plan.threads)
-                                         : round_packs / plan.threads;
+  const int64_t bytes = part_bytes(call, plan.parts);
+  const bool keeps_part = call.rows.phase == Phase::kWhole && schedule != Schedule::kTwoPass;
+  const bool has_one_round = bytes <= (keeps_part ? call.shared_bytes_for(1) : kPartBytes + kKB);
+  const int round_bytes = has_one_round ? bytes
+                          : keeps_part  ? call.shared_bytes_for(2)
+                                        : kRoundBytes;
+
+  // A thread has 6 to 12 packs, or half of that where a block has a multiprocessor to itself.
+  const bool is_alone = call.rows.outer * plan.parts <= call.device.multiprocessors;
+  const int most_threads =
+      schedule == Schedule::kSplit ? max_staged_threads(call.variant == Variant::kGeneral) : 512;
+  plan.threads = plan.lanes = std::clamp<int64_t>(
+      floor_power_of_two(round_bytes / (is_alone ? 48 : 96)), is_alone ? 256 : 64, most_threads);
+  const int slot_bytes = bytes_of(call, plan.threads);
+  plan.slots = has_one_round ? ceil_div(round_bytes, slot_bytes) : round_bytes / slot_bytes;
   plan.granule = granule_for(call, plan.threads);
   plan.shared_bytes = StagedGeometry(call.rows, plan).shared_bytes;
+  if (keeps_part && has_one_round) plan.ahead = call.prefetch_distance(plan);
+  if (schedule == Schedule::kSplit && plan.ahead)
+    plan.ahead = call.device.multiprocessors / plan.parts;
+  plan.tweak = schedule == Schedule::kSplit;
   return plan;
 }
 
 Plan plan_last_axis(const Call& call) {
-  if (is_ragged(call) && packs_of(call) < 24) {
+  // A warp would give a ragged row more lanes than it has packs.
+  if (is_ragged(call) && packs_of(call) < 2 * call.pack - 2) {
     if (const Plan plan = plan_span(call); !plan.refusal) return plan;
   }
-  if (packs_of(call) <= most_held_slots(call) * kWarpThreads)
-    return plan_held(call, Schedule::kWarp);
-  if (row_bytes(call) <= kWidestInRegisters) return plan_held(call, Schedule::kBlock);
-
-  const Plan alone = plan_staged(call, Schedule::kStaged);
-  if (call.rows.phase == Phase::kFinish) return alone;
-  const bool is_whole = call.rows.phase == Phase::kWhole;
-  const bool fits_block = !is_whole || row_bytes(call) <= call.shared_bytes_for(kOverlappingBlocks);
-  if (fits_block && parts_to_fill_gpu(call, is_whole ? 1 : 4) < 2) return alone;
-
-  const Plan cluster = plan_staged(call, Schedule::kCluster);
-  const bool fits_cluster =
-      !is_whole || row_bytes(call) <= cluster.parts * int64_t{call.shared_bytes_for(2)};
-  const bool leaves_gpu_idle = call.rows.outer * cluster.parts * 2 <= call.device.multiprocessors &&
-                               row_bytes(call) > cluster.parts * 64 * kKB;
-  if (!cluster.refusal && fits_cluster && !leaves_gpu_idle) return cluster;
-  const Plan split = plan_staged(call, Schedule::kSplit);
-  return !split.refusal ? split : !cluster.refusal ? cluster : alone;
+  const int warp_slots = wanted_held_slots(call) == 1 ? 1 : most_held_slots(call);
+  if (packs_of(call) <= warp_slots * kWarpSize) return plan_held(call, Schedule::kWarp);
+  if (suits_registers(call)) return plan_held(call, Schedule::kBlock);
+  switch (call.rows.phase) {
+    case Phase::kFinish:
+      return plan_staged(call, Schedule::kStaged);
+    case Phase::kSummarise:
+      return plan_wide_summary(call);
+    default:
+      return plan_wide_rows(call);
+  }
 }
 
 }  // namespace jax_softmax::cuda

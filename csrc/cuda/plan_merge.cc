@@ -1,4 +1,6 @@
 // Plans for the split-K merge and its gradient.
+#include <numeric>
+
 #include "cuda/planner.h"
 
 namespace jax_softmax::cuda {
@@ -16,26 +18,27 @@ int pack_for(const Partitions& in, std::initializer_list<const void*> arrays) {
 MergePlan plan_merge(const MergeProblem& problem, const DeviceFacts& device) {
   const Partitions& in = problem.in;
   MergePlan plan{pack_for(in, {in.partials, problem.out})};
-  plan.slots = in.count <= 2 ? 2 : 4;
+  const int64_t row_cells = std::max<int64_t>(in.depth / plan.pack, 1);
+  const int64_t wanted_slots = std::min<int64_t>(ceil_power_of_two(in.count), 8);
+  const int slots = std::gcd(row_cells, wanted_slots);
+
   // Threads share a cell while there are too few cells to keep the GPU busy, and where one thread's
   // sum would be long enough to lose accuracy.
-  const int64_t cells = std::max<int64_t>(in.rows * in.depth / plan.pack, 1);
-  const int64_t to_fill_gpu =
-      std::min<int64_t>(ceil_div<int64_t>(device.multiprocessors * 1024, cells), 128);
-  const int64_t groups =
-      std::max(std::min(ceil_div<int64_t>(in.count, plan.slots), to_fill_gpu), in.count / 128);
-  plan.groups = ceil_power_of_two(std::min<int64_t>(groups, kMaxMergeThreads));
-  plan.cells = plan.groups == 1 ? 128
-                                : std::min(std::max(kWarpThreads / plan.groups, 2),
-                                           kMaxMergeThreads / plan.groups);
+  const int64_t to_fill_gpu = device.multiprocessors * 512 / (in.rows * row_cells);
+  const int64_t for_speed =
+      std::min({ceil_div<int64_t>(in.count, slots), to_fill_gpu, int64_t{64}});
+  const int64_t for_accuracy = std::min<int64_t>(in.count / 128, kMaxMergeThreads);
+  plan.groups = ceil_power_of_two(std::max(for_speed, for_accuracy));
+  plan.cells = plan.groups == 1 ? 128 : std::min(16, kMaxMergeThreads / plan.groups);
+  plan.slots = std::min(slots, plan.cells);
   return plan;
 }
 
 MergePlan plan_merge(const MergeGradProblem& problem, const DeviceFacts&) {
   const Partitions& in = problem.in;
   MergePlan plan{pack_for(in, {in.partials, problem.out_cotangent, problem.partials_grad})};
-  plan.cells = ceil_power_of_two(std::min<int64_t>(in.depth / plan.pack, kWarpThreads));
-  plan.groups = std::clamp<int64_t>(ceil_power_of_two(in.count / 2), kWarpThreads / plan.cells,
+  plan.cells = ceil_power_of_two(std::min<int64_t>(in.depth / plan.pack, kWarpSize));
+  plan.groups = std::clamp<int64_t>(ceil_power_of_two(in.count / 2), kWarpSize / plan.cells,
                                     256 / plan.cells);
   return plan;
 }

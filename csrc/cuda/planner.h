@@ -6,9 +6,18 @@
 namespace jax_softmax::cuda {
 
 inline constexpr int kKB = 1024;
-inline constexpr int kWarpThreads = 32;
-// Registers allow every kernel that splits rows this many threads on a multiprocessor.
-inline constexpr int kSureResidentThreads = 512;
+// Of input, for each block that shares a row. Five or more blocks then fit a multiprocessor of
+// Hopper, and some are loading while others compute.
+inline constexpr int kPartBytes = 40 * kKB;
+// A cluster whose parts are larger idles memory for longer than other schedules do.
+inline constexpr int kLargestClusterPart = 136 * kKB;
+// Below this a part saves less time than meeting the others costs.
+inline constexpr int kSmallestPart = 8 * kKB;
+// For work that streams through shared memory.
+inline constexpr int kRoundBytes = 32 * kKB;
+
+inline constexpr char kNeedsSharing[] =
+    "this schedule needs clusters, or scratch, that this call does not have";
 
 inline int64_t ceil_power_of_two(int64_t n) {
   int64_t power = 1;
@@ -30,8 +39,9 @@ struct Call {
   int inputs;
   int size;  // Of a value, in bytes.
   int pack;
-  int64_t most_scratch_parts;
+  int64_t scratch_summaries;  // That fit a row's scratch.
   Variant variant;
+  bool has_lengths;
   bool dense = true;
   bool packable = true;  // Rows are contiguous, and equally aligned in all arrays.
 
@@ -42,8 +52,11 @@ struct Call {
   // What each block may use if a multiprocessor is to hold that many.
   int shared_bytes_for(int blocks) const;
 
-  // How many blocks may share a row under `plan.schedule`, where a multiprocessor holds `blocks`.
-  int64_t most_parts(const Plan& plan, int blocks) const;
+  // How many blocks may share a row under `schedule`.
+  int64_t most_parts(Schedule schedule) const;
+
+  // For Plan::ahead, once the rest of the plan is set.
+  int prefetch_distance(const Plan& plan) const;
 };
 
 // Each returns a refusal where its schedule cannot run.

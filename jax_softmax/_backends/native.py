@@ -39,7 +39,8 @@ _OPERAND_ORDER = (
     *("max", "exp_sum", "total", "d_log_sum", "d_total", "d_picked"),
 )
 _MAX_BROADCAST_SWITCHES = 6
-_MAX_SCRATCH_WORDS = 4096
+_MAX_SCRATCH_WORDS = 16384
+_FORCED_SCRATCH_WORDS = 64
 _SMALLEST_PIECE = 1024  # Its summary is then under 1% of its bytes.
 
 
@@ -214,9 +215,10 @@ def _expand_batch(
 
 
 def _scratch_words(kernel: RowKernel, width: Any, dtype: jnp.dtype) -> Any:
-    if "split" in kernel.schedule:
-        return _MAX_SCRATCH_WORDS
-    row_bytes = width * dtype.itemsize
+    if kernel.schedule.endswith(("split", "two_pass")):
+        return _FORCED_SCRATCH_WORDS
+    # The narrower dtype, since a gradient reads the result and has the dtype of the input.
+    row_bytes = width * min(dtype.itemsize, jnp.dtype(kernel.dtype).itemsize)
     if not jax.export.is_symbolic_dim(width) and row_bytes < 4096:
         return 0
     return jax.core.min_dim(row_bytes // 512, _MAX_SCRATCH_WORDS)

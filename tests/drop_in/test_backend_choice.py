@@ -125,7 +125,7 @@ def test_a_forced_schedule_reaches_both_passes_past_every_cache():
 
     def schedules():
         text = jitted.trace(X).lower(lowering_platforms=("cuda",)).as_text()
-        return re.findall(r'schedule = "(\w*)"', text), "3x4096xf32" in text
+        return re.findall(r'schedule = "(\w*)"', text), "3x64xf32" in text
 
     assert schedules() == (["", ""], False)
     with force_schedule("split"):

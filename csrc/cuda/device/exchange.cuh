@@ -26,19 +26,72 @@ struct Sharing {
   Meeting meeting;
   int parts;
   Divisor by_parts;
-  uint32_t* scratch;  // kScratch: [rows, fields, parts]
 };
 
-// In a cluster, blocks read each other's shared memory. Otherwise they poll scratch, which is safe
-// because a cooperative launch keeps every block resident.
+// A block's first item. Finishing goes backwards, since L2 holds the end of what was summarised.
+__device__ __forceinline__ int first_item(Phase phase) {
+  return phase == Phase::kFinish ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+}
+
+// In Phase::kSummarise. Parts that have not met each keep their own summary, in [parts, rows].
+template <class S>
+__device__ __forceinline__ void write_part_summary(const Rows& rows, const Sharing& sharing,
+                                                   int64_t row, int part, const S& summary) {
+  if (part == 0 || sharing.meeting == Meeting::kNone) {
+    write_summary(rows.summary, part * rows.count() + row, summary);
+  }
+}
+
+// The blocks of a cluster read each other's shared memory.
 template <class Op>
-class Exchange {
+class ClusterExchange {
  public:
   using S = SummaryOf<Op>;
 
   // `posted` is shared memory with room for the tile's rows.
-  __device__ Exchange(const Sharing& sharing, SummaryTable<S> posted)
-      : sharing_(sharing), posted_(posted) {}
+  __device__ explicit ClusterExchange(SummaryTable<S> posted) : posted_(posted) {}
+
+  // `index` is the row's place in the tile.
+  __device__ __forceinline__ void post(int index, S summary) const { posted_.put(index, summary); }
+
+  // All threads call this between `post` and `fetch`,
+  __device__ __forceinline__ void begin_fetching() const { publish_shared_memory(); }
+
+  __device__ __forceinline__ S fetch(int index, int part) const {
+    float* words = posted_.words;
+#if __CUDA_ARCH__ >= 900
+    words = cooperative_groups::this_cluster().map_shared_rank(words, part);
+#endif
+    return SummaryTable<S>{words, posted_.size}.get(index);
+  }
+
+  // this once they have used what they fetched,
+  __device__ __forceinline__ void end_fetching() const {
+#if __CUDA_ARCH__ >= 900
+    __cluster_barrier_arrive_relaxed();
+#endif
+  }
+
+  // and this at the item's end: a block's shared memory must outlive its readers.
+  __device__ __forceinline__ void end_item() const {
+#if __CUDA_ARCH__ >= 900
+    __cluster_barrier_wait();
+#endif
+  }
+
+ private:
+  SummaryTable<S> posted_;
+};
+
+// Blocks poll scratch, which is safe because a cooperative launch keeps them all resident.
+template <class Op>
+class ScratchExchange {
+ public:
+  using S = SummaryOf<Op>;
+
+  // `scratch` is [rows, fields, parts].
+  __device__ ScratchExchange(uint32_t* scratch, int parts, int pause)
+      : scratch_(scratch), parts_(parts), pause_(pause) {}
 
   // Each block clears every slot that it will post, and then calls `open` once.
   __device__ __forceinline__ void clear(int64_t row, int part) const {
@@ -46,26 +99,13 @@ class Exchange {
   }
   __device__ __forceinline__ void open() const { cooperative_groups::this_grid().sync(); }
 
-  // `index` is the row's place in the tile.
-  __device__ __forceinline__ void post(int64_t row, int index, int part, S summary) const {
-    if (sharing_.meeting == Meeting::kCluster) return posted_.put(index, summary);
+  __device__ __forceinline__ void post(int64_t row, int part, S summary) const {
     summary.for_each_field([&](int field, float value) {
       *slot(row, field, part) = min(__float_as_uint(value), kNotPosted - 1);
     });
   }
 
-  // All threads call this between `post` and `fetch`,
-  __device__ __forceinline__ void begin_fetching() const {
-    if (sharing_.meeting == Meeting::kCluster) publish_shared_memory();
-  }
-
-  __device__ __forceinline__ S fetch(int64_t row, int index, int part) const {
-#if __CUDA_ARCH__ >= 900
-    if (sharing_.meeting == Meeting::kCluster) {
-      float* words = cooperative_groups::this_cluster().map_shared_rank(posted_.words, part);
-      return SummaryTable<S>{words, posted_.size}.get(index);
-    }
-#endif
+  __device__ __forceinline__ S fetch(int64_t row, int part) const {
     S summary = S::empty();
     for (bool waiting = true; waiting;) {
       waiting = false;
@@ -74,22 +114,9 @@ class Exchange {
         waiting |= bits == kNotPosted;
         value = __uint_as_float(bits);
       });
+      if (waiting && pause_) __nanosleep(pause_);
     }
     return summary;
-  }
-
-  // this once they have used what they fetched,
-  __device__ __forceinline__ void end_fetching() const {
-#if __CUDA_ARCH__ >= 900
-    if (sharing_.meeting == Meeting::kCluster) __cluster_barrier_arrive_relaxed();
-#endif
-  }
-
-  // and this at the item's end: a block's shared memory must outlive its readers.
-  __device__ __forceinline__ void end_item() const {
-#if __CUDA_ARCH__ >= 900
-    if (sharing_.meeting == Meeting::kCluster) __cluster_barrier_wait();
-#endif
   }
 
  private:
@@ -98,11 +125,11 @@ class Exchange {
   static constexpr uint32_t kNotPosted = ~0u;
 
   __device__ __forceinline__ volatile uint32_t* slot(int64_t row, int field, int part) const {
-    return sharing_.scratch + (row * kFieldCount + field) * sharing_.parts + part;
+    return scratch_ + (row * kFieldCount + field) * parts_ + part;
   }
 
-  const Sharing& sharing_;
-  SummaryTable<S> posted_;
+  uint32_t* scratch_;
+  int parts_, pause_;
 };
 
 }  // namespace jax_softmax::cuda

@@ -85,6 +85,25 @@ __device__ __forceinline__ void start_copy(uint4* to, const char* from, DType dt
 #endif
 }
 
+// Which half of its 4-byte word a 16-bit entry is, in bytes.
+__device__ __forceinline__ int place_in_word(const char* entry, DType dtype) {
+  return dtype == DType::kFloat32 ? 0 : reinterpret_cast<uintptr_t>(entry) & 2;
+}
+
+// The same for one entry, which keeps its place in a word: no copy is smaller. The word is read
+// only up to the entry's end, since the array may end there.
+__device__ __forceinline__ void start_entry_copy(uint32_t* to, const char* from, DType dtype) {
+  const int place = place_in_word(from, dtype);
+#if __CUDA_ARCH__ >= 800
+  const uint32_t address = __cvta_generic_to_shared(to);
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from - place),
+               "r"(place + size_of(dtype))
+               : "memory");
+#else
+  *to = load_bits<1>(from, dtype).x << 8 * place;
+#endif
+}
+
 // Waits for this thread's copies only.
 __device__ __forceinline__ void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
@@ -92,11 +111,15 @@ __device__ __forceinline__ void wait_for_copies() {
 #endif
 }
 
-// A hint. Both arguments are multiples of 16.
-__device__ __forceinline__ void prefetch_to_l2(const char* from, int bytes) {
+// Hints. A run starts on a 16-byte boundary.
+__device__ __forceinline__ void prefetch_run(const char* from, int bytes) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes & -16));
 #endif
+}
+
+__device__ __forceinline__ void prefetch_pack(const char* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
 // The same address, as a value whose origin the compiler cannot see.

@@ -4,49 +4,72 @@
 #include <climits>
 
 #include "cuda/device/math.cuh"
+#include "cuda/geometry.h"
 
 namespace jax_softmax::cuda {
-
-inline constexpr int kWarpSize = 32;
 
 __device__ __forceinline__ float from_lane_xor(float value, int distance) {
   return __shfl_xor_sync(~0u, value, distance);
 }
 
-// For the lanes that merge_lanes merges. No value is NaN.
-__device__ __forceinline__ float max_of_lanes(float value, int lanes, int stride) {
+// No value is NaN.
+__device__ __forceinline__ float max_of_warp(float value) {
 #if __CUDA_ARCH__ >= 800
-  if (lanes == kWarpSize && stride == 1) {
-    // A warp reduces integers in one instruction, and this map keeps the floats' order.
-    const auto flip_negative = [](int bits) { return bits ^ (bits >> 31 & INT_MAX); };
-    return __int_as_float(
-        flip_negative(__reduce_max_sync(~0u, flip_negative(__float_as_int(value)))));
-  }
-#endif
-  for (int distance = lanes / 2; distance >= stride; distance >>= 1) {
+  // A warp reduces integers in one instruction, and this map keeps the floats' order.
+  const auto flip_negative = [](int bits) { return bits ^ (bits >> 31 & INT_MAX); };
+  return __int_as_float(
+      flip_negative(__reduce_max_sync(~0u, flip_negative(__float_as_int(value)))));
+#else
+  for (int distance = kWarpSize / 2; distance > 0; distance >>= 1) {
     value = fmaxf(value, from_lane_xor(value, distance));
   }
   return value;
+#endif
+}
+
+template <int N, class Visit>
+__device__ __forceinline__ void for_each_index(Visit visit) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) visit(i);
 }
 
 // Merges the lanes whose numbers differ only in the bits from `stride` up to `lanes`, both powers
-// of two. Agreeing on the maximum first needs one exponential, not one a step.
-template <class M, unsigned kFields>
-__device__ __forceinline__ Summary<M, kFields> merge_lanes(Summary<M, kFields> summary,
-                                                           int lanes = kWarpSize, int stride = 1) {
-  if (lanes <= stride) return summary;
+// of two. Agreeing on the maximum first needs one exponential, not one a step. A thread's N
+// summaries stay apart, and go together only so that their shuffles overlap.
+template <class M, unsigned kFields, int N>
+__device__ __forceinline__ void merge_lanes_of_each(Summary<M, kFields> (&summaries)[N], int lanes,
+                                                    int stride) {
+  if (lanes <= stride) return;
   if constexpr (kFields & kExponential) {
-    summary.move_to(max_of_lanes(summary.max, lanes, stride));
+    float max[N];
+    for_each_index<N>([&](int i) { max[i] = summaries[i].max; });
+    if (lanes == kWarpSize && stride == 1) {
+      for_each_index<N>([&](int i) { max[i] = max_of_warp(max[i]); });
+    } else {
+      for (int distance = lanes / 2; distance >= stride; distance >>= 1) {
+        for_each_index<N>([&](int i) { max[i] = fmaxf(max[i], from_lane_xor(max[i], distance)); });
+      }
+    }
+    for_each_index<N>([&](int i) { summaries[i].move_to(max[i]); });
   }
   for (int distance = lanes / 2; distance >= stride; distance >>= 1) {
-    summary.add_sums({summary.max, from_lane_xor(summary.exp_sum, distance),
-                      kFields & kTotal ? from_lane_xor(summary.total, distance) : 0,
-                      kFields & kPicked ? from_lane_xor(summary.picked, distance) : 0});
+    for_each_index<N>([&](int i) {
+      auto& own = summaries[i];
+      own.add_sums({own.max, kFields & kExponential ? from_lane_xor(own.exp_sum, distance) : 0,
+                    kFields & kTotal ? from_lane_xor(own.total, distance) : 0,
+                    kFields & kPicked ? from_lane_xor(own.picked, distance) : 0});
+    });
   }
-  return summary;
 }
 
-// Summaries in shared memory, a field at a time.
+template <class S>
+__device__ __forceinline__ S merge_lanes(S summary, int lanes = kWarpSize, int stride = 1) {
+  S alone[] = {summary};
+  merge_lanes_of_each(alone, lanes, stride);
+  return alone[0];
+}
+
+// Summaries in memory, a field at a time.
 template <class S>
 struct SummaryTable {
   float* words;

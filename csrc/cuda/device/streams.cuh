@@ -88,9 +88,10 @@ class Stage {
 
   __device__ __forceinline__ void start_fill(int slot, const Streams<Op, Format>& from) const {
     if constexpr (N == 1) {
-      const InputBits bits = from.template load<1>();
-      values_[slot] = bits.values.x;
-      if (Op::kHasCotangent) cotangent_[slot] = bits.cotangent.x;
+      start_entry_copy(values_ + slot, from.values, from.dtype(from.rows.values));
+      if (Op::kHasCotangent) {
+        start_entry_copy(cotangent_ + slot, from.cotangent, from.dtype(from.rows.cotangent));
+      }
     } else {
       start_copy<N>(values_ + slot, from.values, from.dtype(from.rows.values));
       if (Op::kHasCotangent) {
@@ -99,8 +100,18 @@ class Stage {
     }
   }
 
-  __device__ __forceinline__ InputBits read(int slot) const {
-    return {uint4{values_[slot]}, Op::kHasCotangent ? uint4{cotangent_[slot]} : uint4{}};
+  // `from` is where the slot was filled from.
+  __device__ __forceinline__ Pack<Op, N> read(int slot, const Streams<Op, Format>& from) const {
+    const auto bits = [&](const Slot* slots, const char* source, const Array& array) {
+      if constexpr (N == 1) {
+        return uint4{slots[slot] >> 8 * place_in_word(source, from.dtype(array))};
+      } else {
+        return slots[slot];
+      }
+    };
+    return from.template unpack<N>(
+        {bits(values_, from.values, from.rows.values),
+         Op::kHasCotangent ? bits(cotangent_, from.cotangent, from.rows.cotangent) : uint4{}});
   }
 
  private:

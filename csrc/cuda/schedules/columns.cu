@@ -9,12 +9,6 @@
 namespace jax_softmax::cuda {
 namespace {
 
-template <int N, class Visit>
-__device__ __forceinline__ void for_each_index(Visit visit) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) visit(i);
-}
-
 // What a thread has of one tile: the same pack of every blockDim.y-th line.
 template <class Op, class Format>
 struct Strip {
@@ -77,6 +71,15 @@ class Round {
     }
   }
 
+  __device__ __forceinline__ void prefetch() const {
+#pragma unroll 4
+    for (int line = threadIdx.y; line < lines_; line += blockDim.y) {
+      const auto place = streams_ + line * pitch_;
+      prefetch_pack(place.values);
+      if (Op::kHasCotangent) prefetch_pack(place.cotangent);
+    }
+  }
+
   // The maximum gets its own pass: an online step would cost every entry a second exponential.
   __device__ __forceinline__ void summarise(SummaryOf<Op> (&summaries)[N]) const {
     float peaks[N];
@@ -113,7 +116,7 @@ class Round {
     wait_for_copies();
 #pragma unroll kUnroll
     for (int line = threadIdx.y; line < lines_; line += blockDim.y) {
-      const auto inputs = streams_.template unpack<N>(stage_.read(slot(line)));
+      const auto inputs = stage_.read(slot(line), streams_ + line * pitch_);
       Pack<Op, 1> entries[N];
       for_each_index<N>([&](int i) {
         const Pack<Op, 1> entry{{inputs.value[i]}, {inputs.cotangent[i]}};
@@ -133,68 +136,72 @@ class Round {
 
 // The table starts with this part's summaries of the tile's rows, and ends with the whole rows'.
 template <class Op>
-__device__ __forceinline__ void merge_parts(const Sharing& sharing, const Exchange<Op>& exchange,
-                                            const SummaryTable<SummaryOf<Op>>& table,
-                                            int64_t first_row, int row_count, int part, int thread,
-                                            int threads) {
-  if (thread < row_count) exchange.post(first_row + thread, thread, part, table.get(thread));
+__device__ __forceinline__ void merge_parts(const Sharing& sharing,
+                                            const ClusterExchange<Op>& exchange,
+                                            const SummaryTable<SummaryOf<Op>>& table, int row_count,
+                                            int thread, int threads) {
+  if (thread < row_count) exchange.post(thread, table.get(thread));
   exchange.begin_fetching();
   const int copies = min(threads / row_count, sharing.parts);
   const int copy = thread / row_count, index = thread % row_count;
   if (copy < copies) {
-    RunningSummary<Math, Op::kFields> running;
-#pragma unroll 1
+    auto summary = SummaryOf<Op>::empty();
+#pragma unroll 4
     for (int other = copy; other < sharing.parts; other += copies) {
-      running.add(exchange.fetch(first_row + index, index, other));
+      summary.merge(exchange.fetch(index, other));
     }
-    table.put(thread, running.result());
+    table.put(thread, summary);
   }
   merge_table(table, row_count, copies, thread, threads);
   exchange.end_fetching();
 }
 
+// Two blocks' registers fit a multiprocessor, unless a thread's summaries would spill.
 template <class Op, class Format>
-__global__ void __launch_bounds__(kMaxColumnsThreads)
+inline constexpr int kResidentBlocks = field_count(Op::kFields) * Format::kPack <= 16 ? 2 : 1;
+
+template <class Op, class Format>
+__global__ void __launch_bounds__(kMaxColumnsThreads, kResidentBlocks<Op, Format>)
     columns_kernel(const __grid_constant__ typename Format::Params params,
                    const __grid_constant__ Sharing sharing,
-                   const __grid_constant__ ColumnsGeometry geometry, Divisor by_tiles_across) {
+                   const __grid_constant__ ColumnsGeometry geometry, Divisor by_tiles_across,
+                   int ahead) {
   using S = SummaryOf<Op>;
   constexpr int N = Format::kPack;
   const Rows& rows = Format::rows(params);
   const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
   const Stage<Op, Format> stage(dynamic_shared_memory(), geometry.slots);
   const SummaryTable<S> table{static_cast<float*>(stage.end()), geometry.table_size};
-  const Exchange<Op> exchange(
-      sharing, {table.words + table.size * field_count(Op::kFields), geometry.tile_rows});
+  const ClusterExchange<Op> exchange(
+      {table.words + table.size * field_count(Op::kFields), geometry.tile_rows});
   const int64_t tiles = rows.outer * geometry.tiles_across;
-  const int64_t first_tile = sharing.by_parts.divide(blockIdx.x);
-  const int part = blockIdx.x - first_tile * sharing.parts;
+  const int item = first_item(rows.phase);
+  const int64_t first_tile = sharing.by_parts.divide(item);
+  const int part = item - first_tile * sharing.parts;
   const int tile_step = sharing.by_parts.divide(gridDim.x);
-
-  if (sharing.meeting == Meeting::kScratch) {
-#pragma unroll 1
-    for (int64_t tile = first_tile; tile < tiles; tile += tile_step) {
-      const auto strip = Strip<Op, Format>::of(rows, geometry, by_tiles_across, tile);
-      if (thread < strip.row_count) exchange.clear(strip.first_row + thread, part);
-    }
-    exchange.open();
-  }
+  const int64_t begin = part * geometry.part_lines;
+  const auto strip_of = [&](int64_t tile) {
+    return Strip<Op, Format>::of(rows, geometry, by_tiles_across, tile);
+  };
+  const auto round_of = [&](const Strip<Op, Format>& strip, int64_t first) {
+    const int64_t lines = min(begin + geometry.part_lines, strip.lines) - first;
+    return Round<Op, Format>(params, stage, strip, geometry.pitch, first,
+                             max(min(lines, int64_t{geometry.round_lines}), int64_t{0}));
+  };
 
   for (int64_t tile = first_tile; tile < tiles; tile += tile_step) {
-    const auto strip = Strip<Op, Format>::of(rows, geometry, by_tiles_across, tile);
-    const int64_t begin = part * geometry.part_lines;
+    const auto strip = strip_of(tile);
     const int64_t end = min(begin + geometry.part_lines, strip.lines);
-    const auto round_at = [&](int64_t first) {
-      return Round<Op, Format>(params, stage, strip, geometry.pitch, first,
-                               max(min(end - first, int64_t{geometry.round_lines}), int64_t{0}));
-    };
-
     S summaries[N];
     RunningSummary<Math, Op::kFields> running[N];
     int64_t first = begin;
     for (;; first += geometry.round_lines) {
-      const auto round = round_at(first);
+      const auto round = round_of(strip, first);
       round.start_fill();
+      if (N > 1 && ahead && tile + ahead < tiles) {
+        wait_for_copies();
+        round_of(strip_of(tile + ahead), first).prefetch();
+      }
       if (rows.phase != Phase::kFinish) round.summarise(summaries);
       if (geometry.part_lines <= geometry.round_lines) break;
       for_each_index<N>([&](int i) {
@@ -209,12 +216,18 @@ __global__ void __launch_bounds__(kMaxColumnsThreads)
       strip.for_each_row([&](int i, int index) {
         summaries[i] = given_summary<Op>(rows, strip.first_row + index);
       });
-    } else if (table.size > 0) {
-      for_each_index<N>([&](int i) { table.put(thread * N + i, summaries[i]); });
+    } else {
+      merge_lanes_of_each(summaries, geometry.shuffled_lines * blockDim.x, blockDim.x);
+    }
+    if (rows.phase != Phase::kFinish && table.size > 0) {
+      const int shift = __ffs(geometry.shuffled_lines) - 1, copy = threadIdx.y >> shift;
+      if (copy << shift == threadIdx.y) {
+        const int first_place = (copy * blockDim.x + threadIdx.x) * N;
+        for_each_index<N>([&](int i) { table.put(first_place + i, summaries[i]); });
+      }
       merge_table(table, geometry.tile_rows, geometry.copies, thread, threads);
-      if (sharing.meeting != Meeting::kNone) {
-        merge_parts(sharing, exchange, table, strip.first_row, strip.row_count, part, thread,
-                    threads);
+      if (sharing.meeting == Meeting::kCluster) {
+        merge_parts(sharing, exchange, table, strip.row_count, thread, threads);
       }
       strip.for_each_row([&](int i, int index) { summaries[i] = table.get(index); });
       __syncthreads();
@@ -222,8 +235,8 @@ __global__ void __launch_bounds__(kMaxColumnsThreads)
 
     if (rows.phase == Phase::kSummarise) {
       strip.for_each_row([&](int i, int index) {
-        if (part == 0 && thread * N + i < strip.row_count) {
-          write_summary(rows.summary, strip.first_row + index, summaries[i]);
+        if (thread * N + i < strip.row_count) {
+          write_part_summary(rows, sharing, strip.first_row + index, part, summaries[i]);
         }
       });
     } else {
@@ -233,13 +246,13 @@ __global__ void __launch_bounds__(kMaxColumnsThreads)
             make_finish<Op>(rows, strip.first_row + index, summaries[i], summaries[i].max);
       });
       for (bool is_staged = true; first >= begin; first -= geometry.round_lines) {
-        const auto round = round_at(first);
+        const auto round = round_of(strip, first);
         if (!is_staged) round.start_fill();
         is_staged = false;
         round.write(finishes, summaries);
       }
     }
-    exchange.end_item();
+    if (sharing.meeting == Meeting::kCluster) exchange.end_item();
   }
 }
 
@@ -249,15 +262,14 @@ cudaError_t launch_columns(const Launch& launch) {
   const Rows& rows = launch.problem.rows;
   const Plan& plan = launch.plan;
   const ColumnsGeometry geometry(rows, plan);
-  const Sharing sharing{meeting_of(rows, plan), plan.parts, Divisor(plan.parts),
-                        static_cast<uint32_t*>(launch.scratch)};
+  const Sharing sharing{meeting_of(rows, plan), plan.parts, Divisor(plan.parts)};
   const Grid grid{rows.outer * geometry.tiles_across * plan.parts,
                   dim3(plan.lanes, plan.threads / plan.lanes), geometry.shared_bytes,
                   sharing.meeting, plan.parts};
   const auto start = [&](auto op, auto format) {
     return enqueue(columns_kernel<decltype(op), decltype(format)>, grid, launch.stream,
-                   format.params(launch.problem), sharing, geometry,
-                   Divisor(geometry.tiles_across));
+                   format.params(launch.problem), sharing, geometry, Divisor(geometry.tiles_across),
+                   plan.ahead);
   };
   if (plan.pack == 1) return visit_single(launch, start);
   return visit_op(rows.op, [&](auto op) {

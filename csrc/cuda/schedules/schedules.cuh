@@ -9,6 +9,7 @@ namespace jax_softmax::cuda {
 struct Launch {
   const Problem& problem;
   const Plan& plan;
+  const DeviceFacts& device;
   void* scratch;
   cudaStream_t stream;
 };
@@ -18,6 +19,7 @@ cudaError_t launch_span(const Launch& launch);
 cudaError_t launch_held(const Launch& launch);
 cudaError_t launch_staged(const Launch& launch);
 cudaError_t launch_columns(const Launch& launch);
+cudaError_t launch_two_pass(const Launch& launch);
 
 // The one of those that the plan names.
 cudaError_t launch_planned(const Launch& launch);

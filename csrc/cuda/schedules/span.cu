@@ -24,16 +24,19 @@ __device__ __forceinline__ void copy_run(char* to, const char* from, int bytes, 
 template <int kFewer, int kSlots, int... kMore, class Op, class Format>
 __device__ __forceinline__ void run_rows(const typename Format::Params& params,
                                          const Streams<Op, Format>& shared, int slots,
-                                         const Divisor& by_inner, int64_t first_row, int count) {
+                                         const Divisor& by_inner, int64_t first_row, int count,
+                                         int spread) {
   if constexpr (sizeof...(kMore) > 0) {
     if (slots > kSlots) {
-      return run_rows<kSlots, kMore...>(params, shared, slots, by_inner, first_row, count);
+      return run_rows<kSlots, kMore...>(params, shared, slots, by_inner, first_row, count, spread);
     }
   }
   const unsigned width = Format::rows(params).width, inner = Format::rows(params).inner;
   const int place_in_warp = threadIdx.y & (kWarpSize / blockDim.x - 1);
+  const int step = spread > 1 ? 1 : blockDim.y;
+  int wanted = threadIdx.y * spread;
 #pragma unroll 1
-  for (int wanted = threadIdx.y; wanted - place_in_warp < count; wanted += blockDim.y) {
+  for (int done = threadIdx.y - place_in_warp; done < count; done += blockDim.y, wanted += step) {
     const unsigned row = min(wanted, count - 1);
     unsigned start = row * width;
     if (inner > 1) start = static_cast<unsigned>(by_inner.divide(row)) * (width - 1) * inner + row;
@@ -84,11 +87,13 @@ __global__ void __launch_bounds__(kMaxSpanThreads, 4)
 
   const int64_t first_row = first_slab * rows.inner;
   const int count = slabs * static_cast<int>(rows.inner);
+  const int spread = slabs == span.slabs ? span.spread : 1;
   if constexpr (Format::kGeneral) {
-    run_rows<0, kGeneralSpanSlots>(params, shared, slots, by_inner, first_row, count);
+    run_rows<0, kGeneralSpanSlots>(params, shared, slots, by_inner, first_row, count, spread);
   } else if (blockDim.x > 1 || rows.inner > 1 || rows.phase != Phase::kWhole ||
              !run_tiny_rows<2>(rows, shared, count)) {
-    run_rows<0, 2, 4, 6, 8, 12, kSpanSlots>(params, shared, slots, by_inner, first_row, count);
+    run_rows<0, 2, 4, 6, 8, 12, kSpanSlots>(params, shared, slots, by_inner, first_row, count,
+                                            spread);
   }
   if (rows.phase == Phase::kSummarise) return;
 

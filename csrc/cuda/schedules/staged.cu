@@ -26,10 +26,19 @@ class Round {
         streams_(Streams<Op, Format>::at(Format::rows(params), row) + first_column),
         packs_(packs) {}
 
-  __device__ __forceinline__ void start_fill() const {
+  // From this thread's pack `first` on.
+  __device__ __forceinline__ void start_fill(int first = threadIdx.x) const {
 #pragma unroll 4
-    for (int i = threadIdx.x; i < packs_; i += blockDim.x) {
-      if (row_.reaches(i * N)) stage_.start_fill(i, streams_ + i * N);
+    for (int i = first; i < packs_; i += blockDim.x) start_fill_of(i);
+  }
+
+  // For one thread to call.
+  __device__ __forceinline__ void prefetch(int most_packs) const {
+    const int entries = min(packs_, most_packs) * N;
+    if (entries < 8) return;
+    prefetch_run(streams_.values, entries * streams_.size(streams_.rows.values));
+    if (Op::kHasCotangent) {
+      prefetch_run(streams_.cotangent, entries * streams_.size(streams_.rows.cotangent));
     }
   }
 
@@ -40,13 +49,32 @@ class Round {
   }
 
   __device__ __forceinline__ void write(const FinishOf<Op>& finish, float reference) const {
-    for_each_pack([&](Pack<Op, N> pack, int column) {
-      pack.weigh(reference);
-      (streams_ + column).write(pack, finish);
+    for_each_pack([&](Pack<Op, N> pack, int i) { write_pack(pack, i, finish, reference); });
+  }
+
+  // Fills each slot for `next` as soon as it is free, so that reads and writes overlap.
+  __device__ __forceinline__ void write_and_fill(const FinishOf<Op>& finish, float reference,
+                                                 const Round& next) const {
+    int unfilled = threadIdx.x;
+    for_each_pack([&](Pack<Op, N> pack, int i) {
+      write_pack(pack, i, finish, reference);
+      if (i < next.packs_) next.start_fill_of(i);
+      unfilled += blockDim.x;
     });
+    next.start_fill(unfilled);
   }
 
  private:
+  __device__ __forceinline__ void start_fill_of(int i) const {
+    if (row_.reaches(i * N)) stage_.start_fill(i, streams_ + i * N);
+  }
+
+  __device__ __forceinline__ void write_pack(Pack<Op, N>& pack, int i, const FinishOf<Op>& finish,
+                                             float reference) const {
+    pack.weigh(reference);
+    (streams_ + i * N).write(pack, finish);
+  }
+
   template <class Visit>
   __device__ __forceinline__ void for_each_pack(Visit visit) const {
     constexpr int kUnroll = Format::kGeneral ? 1 : 2;
@@ -59,8 +87,7 @@ class Round {
     for (int i = threadIdx.x; i < packs_; i += blockDim.x) {
       const uint2 mask = next_mask;
       next_mask = mask_of(i + blockDim.x);  // A step ahead, to hide its latency.
-      visit(row_.complete(params_, streams_.template unpack<N>(stage_.read(i)), mask, i * N),
-            i * N);
+      visit(row_.complete(params_, stage_.read(i, streams_ + i * N), mask, i * N), i);
     }
   }
 
@@ -71,57 +98,68 @@ class Round {
   const int packs_;
 };
 
-// Every thread of every part gets the row's summary.
+// These two give every thread of every part the row's summary.
 template <class Op>
-__device__ __forceinline__ SummaryOf<Op> merge_parts(const Sharing& sharing,
-                                                     const Exchange<Op>& exchange, int64_t row,
-                                                     int part, SummaryOf<Op> summary) {
-  if (sharing.meeting == Meeting::kNone) return summary;
-  if (threadIdx.x == 0) exchange.post(row, 0, part, summary);
+__device__ __forceinline__ SummaryOf<Op> merge_parts(const ClusterExchange<Op>& exchange, int parts,
+                                                     SummaryOf<Op> summary) {
+  if (threadIdx.x == 0) exchange.post(0, summary);
   exchange.begin_fetching();
-  const bool each_warp_alone = sharing.meeting == Meeting::kCluster;
-  summary = SummaryOf<Op>::empty();
-#pragma unroll 1
-  for (int other = each_warp_alone ? threadIdx.x % kWarpSize : threadIdx.x; other < sharing.parts;
-       other += blockDim.x) {
-    summary.merge(exchange.fetch(row, 0, other));
-  }
-  summary = merge_block(summary, threadIdx.x, each_warp_alone ? kWarpSize : blockDim.x);
+  const int other = threadIdx.x % kWarpSize;
+  summary = merge_lanes(other < parts ? exchange.fetch(0, other) : SummaryOf<Op>::empty());
   exchange.end_fetching();
   return summary;
+}
+
+template <class Op>
+__device__ __forceinline__ SummaryOf<Op> merge_parts(const ScratchExchange<Op>& exchange, int parts,
+                                                     int64_t row, int part, SummaryOf<Op> summary) {
+  if (threadIdx.x == 0) exchange.post(row, part, summary);
+  summary = SummaryOf<Op>::empty();
+#pragma unroll 1
+  for (int other = threadIdx.x; other < parts; other += blockDim.x) {
+    summary.merge(exchange.fetch(row, other));
+  }
+  return merge_block(summary, threadIdx.x, blockDim.x);
 }
 
 template <class Op, class Format>
 __global__ void __launch_bounds__(max_staged_threads(Format::kGeneral))
     staged_kernel(const __grid_constant__ typename Format::Params params,
                   const __grid_constant__ Sharing sharing, StagedGeometry geometry, int granule,
-                  int ahead) {
+                  int ahead, uint32_t* scratch, int ahead_packs, int tweak) {
   constexpr int N = Format::kPack;
   const Rows& rows = Format::rows(params);
   const Stage<Op, Format> stage(dynamic_shared_memory(), geometry.round_packs);
   __shared__ float posted[4];
-  const Exchange<Op> exchange(sharing, {posted, 1});
-  const int64_t first_row = sharing.by_parts.divide(blockIdx.x);
-  const int part = blockIdx.x - first_row * sharing.parts;
+  const ClusterExchange<Op> in_cluster({posted, 1});
+  const ScratchExchange<Op> in_scratch(scratch, sharing.parts, tweak & ~3);
+  const int item = first_item(rows.phase);
+  const int64_t first_row = sharing.by_parts.divide(item);
+  const int part = item - first_row * sharing.parts;
   const int row_step = sharing.by_parts.divide(gridDim.x);
+  const int64_t begin = part * geometry.part_packs;
+  const auto cut_of = [&](int64_t row) {
+    return RowCut<N, int64_t>(row * rows.values.outer_stride, rows.width, granule);
+  };
+  const auto round_of = [&](int64_t row, int64_t first) {
+    const auto cut = cut_of(row);
+    const int64_t packs = min(begin + geometry.part_packs, cut.packs) - first;
+    return Round<Op, Format>(params, stage, row, cut.head + first * N,
+                             max(min(packs, int64_t{geometry.round_packs}), int64_t{0}));
+  };
 
-  bool is_open = sharing.meeting != Meeting::kScratch;
+  bool is_open = sharing.meeting != Meeting::kScratch, is_filling = false;
   if (!is_open) {
 #pragma unroll 1
     for (int64_t row = first_row + threadIdx.x * row_step; row < rows.outer;
          row += blockDim.x * row_step) {
-      exchange.clear(row, part);
+      in_scratch.clear(row, part);
     }
   }
 
   for (int64_t row = first_row; row < rows.outer; row += row_step) {
-    const RowCut<N, int64_t> cut(row * rows.values.outer_stride, rows.width, granule);
-    const int64_t begin = part * geometry.part_packs;
+    const auto cut = cut_of(row);
     const int64_t end = min(begin + geometry.part_packs, cut.packs);
-    const auto round_at = [&](int64_t first) {
-      return Round<Op, Format>(params, stage, row, cut.head + first * N,
-                               max(min(end - first, int64_t{geometry.round_packs}), int64_t{0}));
-    };
     const int64_t loose_column = cut.loose_column(threadIdx.x);
     const bool has_loose = part == 0 && loose_column < rows.width;
     const auto loose_place = Streams<Op, Format>::at(rows, row) + loose_column;
@@ -130,28 +168,24 @@ __global__ void __launch_bounds__(max_staged_threads(Format::kGeneral))
     RunningSummary<Math, Op::kFields> running;
     int64_t first = begin;
     for (;; first += geometry.round_packs) {
-      const auto round = round_at(first);
-      round.start_fill();
+      const auto round = round_of(row, first);
+      if (!is_filling) round.start_fill();
+      is_filling = false;
       if (first == begin && has_loose) {
         const Row<Op, Format> alone(params, row, loose_column);
         const InputBits bits = alone.reaches(0) ? loose_place.template load<1>() : InputBits{};
         loose = alone.complete(params, loose_place.template unpack<1>(bits), 0);
       }
-      if (!is_open) exchange.open();
+      if (!is_open) in_scratch.open();
       is_open = true;
+      // Memory would otherwise idle from here until the writes begin.
+      if (ahead && threadIdx.x == 0 && row + ahead < rows.outer) {
+        if (!(tweak & 2)) wait_for_copies();
+        round_of(row + ahead, first).prefetch(ahead_packs);
+      }
       if (rows.phase != Phase::kFinish) running.add(round.summarise());
       if (first + geometry.round_packs >= end) break;
       wait_for_copies();
-    }
-    if (ahead && threadIdx.x == 0 && row + ahead < rows.outer && end > begin) {
-      const RowCut<N, int64_t> next_cut((row + ahead) * rows.values.outer_stride, rows.width,
-                                        granule);
-      const auto next = Streams<Op, Format>::at(rows, row + ahead) + (next_cut.head + begin * N);
-      const int packs = min(next_cut.packs - begin, int64_t{geometry.round_packs});
-      if (packs > 0) {
-        prefetch_to_l2(next.values, packs * kPackBytes);
-        if (Op::kHasCotangent) prefetch_to_l2(next.cotangent, packs * kPackBytes);
-      }
     }
 
     auto summary = running.result();
@@ -159,26 +193,36 @@ __global__ void __launch_bounds__(max_staged_threads(Format::kGeneral))
       summary = given_summary<Op>(rows, row);
     } else {
       if (has_loose) loose.merge_into(summary);
-      summary =
-          merge_parts(sharing, exchange, row, part, merge_block(summary, threadIdx.x, blockDim.x));
+      summary = merge_block(summary, threadIdx.x, blockDim.x);
+      if (sharing.meeting == Meeting::kCluster) {
+        summary = merge_parts(in_cluster, sharing.parts, summary);
+      } else if (sharing.meeting == Meeting::kScratch) {
+        summary = merge_parts(in_scratch, sharing.parts, row, part, summary);
+      }
     }
 
     if (rows.phase == Phase::kSummarise) {
-      if (part == 0 && threadIdx.x == 0) write_summary(rows.summary, row, summary);
+      if (threadIdx.x == 0) write_part_summary(rows, sharing, row, part, summary);
     } else {
       const auto finish = make_finish<Op>(rows, row, summary, summary.max);
       if (has_loose) {
         loose.weigh(summary.max);
         loose_place.write(loose, finish);
       }
-      for (bool is_staged = true; first >= begin; first -= geometry.round_packs) {
-        const auto round = round_at(first);
-        if (!is_staged) round.start_fill();
-        is_staged = false;
-        round.write(finish, summary.max);
+      is_filling =
+          !Format::kHasOptions && first == begin && row + row_step < rows.outer && (tweak & 1);
+      if (is_filling) {
+        round_of(row, begin).write_and_fill(finish, summary.max, round_of(row + row_step, begin));
+      } else {
+        for (bool is_staged = true; first >= begin; first -= geometry.round_packs) {
+          const auto round = round_of(row, first);
+          if (!is_staged) round.start_fill();
+          is_staged = false;
+          round.write(finish, summary.max);
+        }
       }
     }
-    exchange.end_item();
+    if (sharing.meeting == Meeting::kCluster) in_cluster.end_item();
   }
 }
 
@@ -188,13 +232,13 @@ cudaError_t launch_staged(const Launch& launch) {
   const Rows& rows = launch.problem.rows;
   const Plan& plan = launch.plan;
   const StagedGeometry geometry(rows, plan);
-  const Sharing sharing{meeting_of(rows, plan), plan.parts, Divisor(plan.parts),
-                        static_cast<uint32_t*>(launch.scratch)};
+  const Sharing sharing{meeting_of(rows, plan), plan.parts, Divisor(plan.parts)};
   const Grid grid{rows.outer * plan.parts, dim3(plan.threads), geometry.shared_bytes,
                   sharing.meeting, plan.parts};
   return visit_packed(launch, [&](auto op, auto format) {
     return enqueue(staged_kernel<decltype(op), decltype(format)>, grid, launch.stream,
-                   format.params(launch.problem), sharing, geometry, plan.granule, plan.ahead);
+                   format.params(launch.problem), sharing, geometry, plan.granule, plan.ahead,
+                   static_cast<uint32_t*>(launch.scratch), plan.ahead_packs, plan.tweak);
   });
 }
 
