@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import jax_softmax
+from merge.merge_oracle import Merge, random_partitions
 from support import assert_close, assert_gradient_close, oracle, random_mask, random_values, run_on
 from support.checks import NORMALISERS, random_labels
 
@@ -169,6 +170,16 @@ def test_another_axis(backend, tile, along):
 )
 def test_a_mask_as_large(backend, tile, along, axis):
     check_huge("softmax", backend, Tiling(tile, along, 2**32), axis, masked=True)
+
+
+def test_a_merge_as_large(backend):
+    tiling = Tiling((3, 101, 128), 1, 2**32)
+    partials, *statistics = random_partitions(tiling.pair_shape, "bfloat16")
+    arrays = [tiling.expand(partials), *(tiling.expand(s[..., None])[..., 0] for s in statistics)]
+    merge = functools.partial(jax_softmax.splitk_reduce, backend=backend)
+    output = run_on(backend, lambda *arrays: merge(*arrays)[None], *arrays)
+    for bound in tiling.fold(output):
+        assert_close(bound[0], Merge(partials, *statistics).output)
 
 
 @pytest.mark.parametrize("block_size", [None, 128])

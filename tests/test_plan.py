@@ -63,8 +63,10 @@ def test_every_plan_fits_its_device(name, dtype, options):
         assert plan["slots"] > 0, context
         assert plan["threads"] <= 512 or "columns" not in schedule, context
         assert plan["shared_bytes"] + KB <= device["shared_bytes_per_block"], context
-        if schedule in ("span", "warp", "block"):
-            assert plan["lanes"] * plan["slots"] >= shape[1] // plan["pack"], context
+        if schedule in ("span", "warp", "block", "block_cluster"):
+            held = plan["parts"] * plan["lanes"] * plan["slots"]
+            assert held >= shape[1] // plan["pack"], context
+            assert plan["slots"] <= (16 if schedule == "span" else 4), context
         if call["phase"] == "finish":
             continue
         if "cluster" in schedule:
@@ -92,7 +94,7 @@ def test_block_size_forces_the_online_kernel(threads):
 
 def test_one_long_row_uses_the_whole_gpu():
     plan = native.plan_cuda((1, 2**26, 1), "float32", scratch_words=4096, device={})
-    assert plan["parts"] >= 132
+    assert plan["schedule"] == "two_pass" and plan["parts"] >= 132
 
 
 def test_without_scratch_no_row_is_split():

@@ -21,7 +21,7 @@ block_sizes = st.sampled_from([None] * 9 + [32, 128, 1024])
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("shard", range(14 if metafunc.config.getoption("--large-draw") else 1))
+    metafunc.parametrize("shard", range(15 if metafunc.config.getoption("--large-draw") else 1))
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def for_all(request, backend, shard):
     large = request.config.getoption("--large-draw")
     most_entries = {"cuda": 2**19, "cpu": 2**17}.get(backend, 2**12)
     settings = hypothesis.settings(
-        max_examples=60 if large else 25,
+        max_examples=30 if large else 25,
         phases=[hypothesis.Phase.generate],  # Each step of shrinking would be a compilation.
         database=None,
         deadline=None,

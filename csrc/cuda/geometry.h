@@ -17,6 +17,9 @@ inline constexpr int kStaticSharedBytes = 1024;
 
 // The kernels' limits.
 inline constexpr int kMaxHeldThreads = 512;
+constexpr int max_block_cluster_threads(Variant variant) {
+  return variant == Variant::kPlain ? 640 : 512;
+}
 inline constexpr int kMaxSpanThreads = 256;
 constexpr int max_staged_threads(bool is_general) { return is_general ? 512 : 1024; }
 inline constexpr int kMaxColumnsThreads = 512;
@@ -34,6 +37,7 @@ enum class Meeting : int32_t { kNone, kCluster, kScratch };
 inline Meeting meeting_of(const Rows& rows, const Plan& plan) {
   if (rows.phase == Phase::kFinish) return Meeting::kNone;
   switch (plan.schedule) {
+    case Schedule::kBlockCluster:
     case Schedule::kCluster:
     case Schedule::kColumnsCluster:
       return Meeting::kCluster;
@@ -72,7 +76,7 @@ struct SpanGeometry {
 
     // Rows of nearly 128 bytes start in the same bank. Those that are some way apart do not.
     const int size = size_of(rows.values.dtype), turns = slabs / (plan.threads / plan.lanes);
-    if (rows.inner == 1 && turns > 1 && !(plan.tweak & 1) &&
+    if (rows.inner == 1 && turns > 1 &&
         bank_conflicts(turns * slab_size, plan.lanes, size) <
             bank_conflicts(slab_size, plan.lanes, size)) {
       spread = turns;
@@ -90,15 +94,15 @@ struct SpanGeometry {
   }
 };
 
+// The parts of a contiguous row start on 128-byte lines.
+inline int64_t packs_in_part(int64_t packs, int64_t parts) {
+  return round_up<int64_t>(ceil_div(packs, parts), 8);
+}
+
 // kStaged, kCluster, kSplit and kTwoPass, in packs.
 struct StagedGeometry {
   int64_t part_packs;
   int round_packs, shared_bytes;
-
-  // Parts start on 128-byte lines.
-  static int64_t packs_in_part(int64_t packs, int64_t parts) {
-    return round_up<int64_t>(ceil_div(packs, parts), 8);
-  }
 
   StagedGeometry(const Rows& rows, const Plan& plan) {
     part_packs = packs_in_part(std::max<int64_t>(rows.width / plan.pack, 1), plan.parts);
@@ -129,8 +133,7 @@ struct ColumnsGeometry {
     tile_rows = std::min<int64_t>(rows.inner, tile_width);
     round_lines = std::min<int64_t>(part_lines, plan.slots * (plan.threads / plan.lanes));
     slots = round_lines * plan.lanes;
-    const bool can_shuffle =
-        kWarpSize % plan.lanes == 0 && plan.threads % kWarpSize == 0 && !(plan.tweak & 1);
+    const bool can_shuffle = kWarpSize % plan.lanes == 0 && plan.threads % kWarpSize == 0;
     shuffled_lines = can_shuffle ? kWarpSize / plan.lanes : 1;
     const int summaries = plan.threads / shuffled_lines * plan.pack;
     copies = summaries / tile_rows;

@@ -25,6 +25,8 @@ cudaError_t launch_planned(const Launch& launch) {
     case Schedule::kWarp:
     case Schedule::kBlock:
       return launch_held(launch);
+    case Schedule::kBlockCluster:
+      return launch_block_cluster(launch);
     case Schedule::kStaged:
     case Schedule::kCluster:
     case Schedule::kSplit:

@@ -24,7 +24,8 @@ struct Merged {
 // Takes kSlots partitions at a time. Each of kSlots neighbouring threads, which are in one row,
 // weighs one of them for all.
 template <class B, class Format, int kSlots, class Index>
-__device__ __forceinline__ auto merge_own_partitions(const Partitions& in, Index row, Index offset) {
+__device__ __forceinline__ auto merge_own_partitions(const Partitions& in, Index row,
+                                                     Index offset) {
   constexpr int N = Format::kPack;
   const DType dtype = Format::dtype(in.dtype);
   const Index count = in.count, rows = in.rows, size = rows * static_cast<Index>(in.depth);
@@ -41,11 +42,13 @@ __device__ __forceinline__ auto merge_own_partitions(const Partitions& in, Index
     uint4 bits[kSlots];
     for_each_index<kSlots>([&](int slot) {
       const Index entry = min(first + slot, count - 1) * size + offset;
-      bits[slot] = load_bits<N>(static_cast<const char*>(in.partials) + uint64_t{entry} * size_of(dtype), dtype);
+      bits[slot] = load_bits<N>(
+          static_cast<const char*>(in.partials) + uint64_t{entry} * size_of(dtype), dtype);
     });
     __syncwarp();  // Keeps the compiler from delaying these loads until the statistics are in.
 
-    const auto own = summarise_partition<B>(qk_max, first + own_slot < count ? exp_sum : 0, !in.exp_sum);
+    const auto own =
+        summarise_partition<B>(qk_max, first + own_slot < count ? exp_sum : 0, !in.exp_sum);
     const auto batch = merge_lanes(own, kSlots);
     if (done == 0) {
       merged.summary = batch;
@@ -82,14 +85,16 @@ __device__ __forceinline__ void merge_groups_of_warp(Merged<B, N>& merged, int l
 
 // `offset` is the place in the output of the first sum.
 template <class B, int N, class Index>
-__device__ __forceinline__ void write(const MergeProblem& problem, const Divisor& by_depth, Index offset, Merged<B, N> merged) {
+__device__ __forceinline__ void write(const MergeProblem& problem, const Divisor& by_depth,
+                                      Index offset, Merged<B, N> merged) {
   const float inverse = inverse_sum(merged.summary);
 #pragma unroll
   for (int i = 0; i < N; ++i) merged.sums[i] *= inverse;
-  store<N>(static_cast<char*>(problem.out) + uint64_t{offset} * size_of(problem.out_dtype), problem.out_dtype,
-           merged.sums);
+  store<N>(static_cast<char*>(problem.out) + uint64_t{offset} * size_of(problem.out_dtype),
+           problem.out_dtype, merged.sums);
   const Index row = by_depth.divide(offset);
- if (row * static_cast<Index>(problem.in.depth) == offset) problem.lse[row] = merged_lse(merged.summary);
+  if (row * static_cast<Index>(problem.in.depth) == offset)
+    problem.lse[row] = merged_lse(merged.summary);
 }
 
 // Threads along x take neighbouring cells, and along y the groups of partitions.
@@ -101,7 +106,8 @@ __global__ void __launch_bounds__(kMaxMergeThreads, 2)
   const Index block_offset = Index{blockIdx.x} * blockDim.x * N;
   const Index offset = block_offset + threadIdx.x * N;
   const Index read_offset = min(offset, size - N);  // Spare threads must take part in shuffles.
-  auto merged = merge_own_partitions<B, Format, kSlots, Index>(problem.in, by_depth.divide(read_offset), read_offset);
+  auto merged = merge_own_partitions<B, Format, kSlots, Index>(
+      problem.in, by_depth.divide(read_offset), read_offset);
 
   const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
   if (blockDim.x < kWarpSize) merge_groups_of_warp(merged, kWarpSize);
@@ -121,7 +127,8 @@ __global__ void __launch_bounds__(kMaxMergeThreads, 2)
   }
   __syncthreads();
 #pragma unroll 1
-  for (unsigned entry = thread; entry < cells * N && block_offset + entry < size; entry += threads) {
+  for (unsigned entry = thread; entry < cells * N && block_offset + entry < size;
+       entry += threads) {
     Merged<B, 1> all;
 #pragma unroll 4
     for (int warp = 0; warp < warps; ++warp) {
@@ -162,14 +169,21 @@ cudaError_t launch_planned(const MergeProblem& problem, const MergePlan& plan,
     using Format = decltype(format);
     if (in.depth == 0) return enqueue(lse_kernel<B>, {in.rows, dim3(kWarpSize)}, stream, problem);
     // 64-bit indices would take a tenth of a small merge's time.
-    const auto kernel = in.count * in.rows * in.depth > INT32_MAX ? merge_kernel<B, Format, 1, uint64_t> : plan.slots == 1   ? merge_kernel<B, Format, 1>
+    const auto kernel = in.count * in.rows * in.depth > INT32_MAX
+                            ? merge_kernel<B, Format, 1, uint64_t>
+                        : plan.slots == 1 ? merge_kernel<B, Format, 1>
                         : plan.slots == 2 ? merge_kernel<B, Format, 2>
                         : plan.slots == 4 ? merge_kernel<B, Format, 4>
                                           : merge_kernel<B, Format, 8>;
     return enqueue(kernel, grid, stream, problem, Divisor(in.depth));
   };
-  if (plan.pack == 4 && in.dtype == DType::kBFloat16)
-    return start(BaseE<Math>{}, Typed<Variant::kPlain, DType::kBFloat16, 4>{});
+  if (plan.pack == 4 && in.dtype != DType::kFloat32) {
+    return visit_base(in, [&](auto base) {
+      if (in.dtype == DType::kFloat16)
+        return start(base, Typed<Variant::kPlain, DType::kFloat16, 4>{});
+      return start(base, Typed<Variant::kPlain, DType::kBFloat16, 4>{});
+    });
+  }
   return visit_merge(in, plan.pack, start);
 }
 

@@ -12,14 +12,19 @@ cudaError_t launch_planned(const MergeProblem& problem, const MergePlan& plan, c
 cudaError_t launch_planned(const MergeGradProblem& problem, const MergePlan& plan,
                            cudaStream_t stream);
 
-// Calls visit(B{}, Format{}).
+// Calls visit(B{}).
+template <class Visit>
+cudaError_t visit_base(const Partitions& in, Visit visit) {
+  return in.base2 ? visit(Base2<Math>{}) : visit(BaseE<Math>{});
+}
+
+// Calls visit(B{}, Format{}), for packs of 16 bytes or of one entry.
 template <class Visit>
 cudaError_t visit_merge(const Partitions& in, int pack, Visit visit) {
-  const auto with_base = [&](auto base) {
+  return visit_base(in, [&](auto base) {
     if (pack == 1) return visit(base, General<1>{});
     return visit_typed<Variant::kPlain>(in.dtype, [&](auto format) { return visit(base, format); });
-  };
-  return in.base2 ? with_base(Base2<Math>{}) : with_base(BaseE<Math>{});
+  });
 }
 
 // Over all partitions, by a whole block.

@@ -24,6 +24,8 @@ Plan plan_forced(const Call& call, Schedule schedule) {
     case Schedule::kWarp:
     case Schedule::kBlock:
       return plan_held(call, schedule);
+    case Schedule::kBlockCluster:
+      return plan_block_cluster(call);
     case Schedule::kStaged:
     case Schedule::kCluster:
     case Schedule::kSplit:
@@ -76,6 +78,7 @@ int Call::shared_bytes_for(int blocks) const {
 int64_t Call::most_parts(Schedule schedule) const {
   if (rows.phase == Phase::kFinish) return int64_t{1} << 30;  // The parts need not meet.
   switch (schedule) {
+    case Schedule::kBlockCluster:
     case Schedule::kCluster:
     case Schedule::kColumnsCluster:
       return device.max_cluster_blocks;
@@ -90,12 +93,13 @@ int64_t Call::most_parts(Schedule schedule) const {
   }
 }
 
-// Half of what is on the chip: L2 would drop data that was fetched sooner.
+// A second block on a multiprocessor keeps memory busy better than a prefetch does.
 int Call::prefetch_distance(const Plan& plan) const {
-  if (rows.phase != Phase::kWhole || has_lengths || plan.shared_bytes < kRoundBytes) return 0;
-  const int blocks = std::min(device.shared_bytes_per_multiprocessor / plan.shared_bytes,
-                              device.threads_per_multiprocessor / 2 / plan.threads);
-  return std::max(blocks * device.multiprocessors / plan.parts / 2, 1);
+  if (rows.phase != Phase::kWhole || has_lengths || plan.shared_bytes <= shared_bytes_for(2))
+    return 0;
+  const int on_chip = device.multiprocessors / plan.parts;
+  // Clusters take turns, and L2 would drop what was fetched a whole turn early.
+  return std::max(plan.schedule == Schedule::kSplit ? on_chip : on_chip / 2, 1);
 }
 
 Plan plan_online(const Call& call, int threads, const char* reason) {

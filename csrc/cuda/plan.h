@@ -23,12 +23,14 @@ struct DeviceFacts {
 };
 
 enum class Schedule : int32_t {
-  kOnline,          // The plain blockwise online kernel: a row a block, any strides.
-  kSpan,            // A block copies a run of narrow rows through shared memory.
-  kWarp,            // One or several rows a warp, in registers.
-  kBlock,           // A row a block, in registers.
-  kStaged,          // A row a block, in shared memory.
-  kCluster,         // A row a cluster of blocks.
+  kOnline,        // The plain blockwise online kernel: a row a block, any strides.
+  kSpan,          // A block copies a run of narrow rows through shared memory.
+  kWarp,          // One or several rows a warp, in registers.
+  kBlock,         // A row a block, in registers.
+  kBlockCluster,  // A row a cluster of blocks, in registers.
+  kStaged,        // A row a block, in shared memory.
+  kCluster,       // A row a cluster, in shared memory.
+
   kSplit,           // A row over many blocks, which meet in scratch memory.
   kTwoPass,         // A row over many blocks, which read it twice.
   kColumns,         // An axis other than the last: a tile of neighbouring rows a block,
@@ -37,8 +39,8 @@ enum class Schedule : int32_t {
 };
 
 inline constexpr std::string_view kScheduleNames[] = {
-    "online", "span",     "warp",    "block",           "staged",          "cluster",
-    "split",  "two_pass", "columns", "columns_cluster", "columns_two_pass"};
+    "online",  "span",  "warp",     "block",   "block_cluster",   "staged",
+    "cluster", "split", "two_pass", "columns", "columns_cluster", "columns_two_pass"};
 
 // How much a kernel's instance decides at run time, which costs it instructions and registers.
 enum class Variant : int32_t {
@@ -68,8 +70,7 @@ struct Plan {
   int slabs = 0;    // kSpan: how many [width, inner] slabs a block takes.
   int granule = 1;  // A row's packs start at a multiple of this many entries.
   int ahead = 0;    // If set, a block fetches its part of the row, or tile, this far on into L2.
-  int ahead_packs = 1 << 20;
-  int tweak = 0;
+
   int shared_bytes = 0;
   const char* reason = "";        // One sentence for `explain`.
   const char* refusal = nullptr;  // Set when the forced schedule cannot run this problem.

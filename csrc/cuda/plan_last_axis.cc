@@ -24,7 +24,7 @@ int64_t bytes_of(const Call& call, int64_t packs) { return packs * kPackBytes * 
 int64_t row_bytes(const Call& call) { return bytes_of(call, packs_of(call)); }
 
 int64_t part_bytes(const Call& call, int64_t parts) {
-  return bytes_of(call, StagedGeometry::packs_in_part(packs_of(call), parts));
+  return bytes_of(call, packs_in_part(packs_of(call), parts));
 }
 
 bool is_ragged(const Call& call) {
@@ -39,23 +39,25 @@ int granule_for(const Call& call, int lanes) {
 
 int most_held_slots(const Call& call) { return max_held_slots(call.variant, call.inputs > 1); }
 
-int wanted_held_slots(const Call& call) {
-  const int most = most_held_slots(call);
-  // A small problem takes as long as one thread does, provided that all threads run at once.
-  const int64_t at_once =
-      call.device.multiprocessors * call.device.threads_per_multiprocessor * 3 / 8;
-  const int64_t for_one_wave = ceil_div(call.rows.outer * packs_of(call), at_once);
-  if (for_one_wave <= most) return for_one_wave;
-  // Two loads a thread keep enough bytes in flight. More spread the cost of a row's set-up.
-  return call.variant == Variant::kPlain && call.rows.op == OpKind::kSoftmaxGrad ? 2
-         : call.variant == Variant::kPlain && call.rows.phase == Phase::kWhole   ? 3
-                                                                                 : most;
+// A small problem takes as long as one thread does, provided that all its threads run at once.
+int64_t slots_for_one_wave(const Call& call) {
+  const int threads = call.device.multiprocessors * call.device.threads_per_multiprocessor * 3 / 8;
+  return ceil_power_of_two(ceil_div<int64_t>(call.rows.outer * packs_of(call), threads));
 }
 
-bool suits_registers(const Call& call) {
-  if (packs_of(call) > most_held_slots(call) * kMaxHeldThreads) return false;
-  const bool is_small = call.rows.outer <= 2 * call.device.multiprocessors;
-  return is_small || call.rows.phase != Phase::kSummarise || row_bytes(call) <= kWidestHeldSummary;
+// Two loads a thread keep enough bytes in flight. More spread the cost of a row's set-up.
+int wanted_held_slots(const Call& call) {
+  const int most = most_held_slots(call);
+  if (slots_for_one_wave(call) <= most) return slots_for_one_wave(call);
+  return call.variant == Variant::kPlain && call.rows.phase == Phase::kWhole ? 2 : most;
+}
+
+bool suits_block(const Call& call) {
+  if (call.rows.outer <= 2 * call.device.multiprocessors) {
+    return packs_of(call) <= most_held_slots(call) * kMaxHeldThreads;
+  }
+  if (call.rows.phase == Phase::kSummarise && row_bytes(call) > kWidestHeldSummary) return false;
+  return packs_of(call) <= wanted_held_slots(call) * kMaxHeldThreads;
 }
 
 // How many parts of a row would give every multiprocessor a block or two.
@@ -64,8 +66,11 @@ int64_t parts_to_fill_gpu(const Call& call) {
                   row_bytes(call) / kSmallestPart);
 }
 
-bool leaves_gpu_idle(const Call& call, int64_t parts) {
-  return 2 * call.rows.outer * parts <= call.device.multiprocessors;
+// Few rows are done soonest if each block has a multiprocessor to itself. Clusters cannot use all.
+int64_t most_parts_in_one_wave(const Call& call) {
+  const int64_t parts = call.device.multiprocessors / call.rows.outer;
+  return parts >= 4 * kPortableCluster ? 2 * kPortableCluster
+                                       : std::min<int64_t>(parts * 3 / 4, kPortableCluster);
 }
 
 int64_t cluster_parts(const Call& call) {
@@ -73,10 +78,10 @@ int64_t cluster_parts(const Call& call) {
   const int64_t by_size =
       ceil_div<int64_t>(row_bytes(call), is_whole ? kPartBytes : kSummaryPartBytes);
   const int64_t parts = std::max(by_size, parts_to_fill_gpu(call));
-  const bool fills_one_wave = !leaves_gpu_idle(call, 2 * kPortableCluster) &&
-                              call.rows.outer * kPortableCluster <= call.device.multiprocessors &&
+  if (parts <= kPortableCluster) return parts;
+  const bool fills_one_wave = most_parts_in_one_wave(call) == kPortableCluster &&
                               part_bytes(call, kPortableCluster) <= call.shared_bytes_for(1);
-  return fills_one_wave ? std::min<int64_t>(parts, kPortableCluster) : parts;
+  return fills_one_wave ? kPortableCluster : round_up<int64_t>(parts, 4);  // Others pack badly.
 }
 
 // Whole rows are in progress together, so this shares the multiprocessors out evenly among them.
@@ -85,8 +90,8 @@ int64_t split_parts(const Call& call) {
   const int64_t needed =
       ceil_div<int64_t>(row_bytes(call), call.shared_bytes_for(1) - 2 * kLineBytes);
   const int64_t waves = ceil_div(call.rows.outer, std::max<int64_t>(blocks / needed, 1));
-  // Each part reads every other's summary, at about the cost of 256 bytes of input.
-  const int64_t balanced = std::sqrt(row_bytes(call) / 256);
+  // Each part reads every other's summary, at about the cost of 512 bytes of input.
+  const int64_t balanced = std::sqrt(row_bytes(call) / 512);
   return std::min(blocks / ceil_div(call.rows.outer, waves), std::max(balanced, needed));
 }
 
@@ -94,7 +99,7 @@ int64_t wanted_parts(const Call& call, Schedule schedule) {
   if (call.rows.phase == Phase::kFinish) return ceil_div<int64_t>(row_bytes(call), kRoundBytes);
   if (schedule == Schedule::kCluster) return cluster_parts(call);
   if (schedule == Schedule::kSplit) return split_parts(call);
-  return ceil_div<int64_t>(row_bytes(call), kPartBytes);
+  return ceil_div<int64_t>(row_bytes(call), 2 * kRoundBytes);
 }
 
 const char* staged_reason(Schedule schedule) {
@@ -128,18 +133,26 @@ Plan plan_wide_summary(const Call& call) {
   return cluster.refusal ? alone : cluster;
 }
 
+// A large part keeps other blocks off its multiprocessor, so the clusters come in whole waves.
+bool suits_cluster(const Call& call, const Plan& cluster) {
+  const int64_t blocks = call.rows.outer * cluster.parts, chip = call.device.multiprocessors;
+  const int most_bytes = blocks * 4 <= chip ? 2 * kRoundBytes  // A split launch has more blocks.
+                         : blocks <= chip && cluster.parts <= kPortableCluster
+                             ? call.shared_bytes_for(1)
+                         : blocks >= 4 * chip ? kLargestClusterPart
+                                              : call.shared_bytes_for(2);
+  return holds_rows(call, cluster, most_bytes);
+}
+
 // In order of speed, the first that has room for a row.
 Plan plan_wide_rows(const Call& call) {
   const Plan alone = plan_staged(call, Schedule::kStaged);
   if (cluster_parts(call) < 2) return alone;
   const Plan cluster = plan_staged(call, Schedule::kCluster);
-  const Plan split = plan_staged(call, Schedule::kSplit);
-  const bool split_holds = holds_rows(call, split, INT32_MAX);
-  const int most_cluster_part =
-      split_holds && leaves_gpu_idle(call, cluster.parts) ? 3 * kSmallestPart : kLargestClusterPart;
-  if (holds_rows(call, cluster, most_cluster_part)) return cluster;
+  if (suits_cluster(call, cluster)) return cluster;
   if (holds_rows(call, alone, call.shared_bytes_for(2))) return alone;
-  if (split_holds) return split;
+  const Plan split = plan_staged(call, Schedule::kSplit);
+  if (holds_rows(call, split, call.shared_bytes_for(1))) return split;
   const Plan two_pass = plan_staged(call, Schedule::kTwoPass);
   return !two_pass.refusal ? two_pass : !cluster.refusal ? cluster : alone;
 }
@@ -179,7 +192,10 @@ Plan plan_held(const Call& call, Schedule schedule) {
   Plan plan = call.start(schedule, call.pack,
                          by_warp ? "A row fits in the registers of a warp, or part of one."
                                  : "A row fits in the registers of a block.");
-  const int64_t wanted = ceil_div<int64_t>(packs_of(call), wanted_held_slots(call));
+  // Where two slots would leave over a quarter of a warp's lanes idle, three take half the lanes.
+  const int slots = by_warp && wanted_held_slots(call) == 2 ? std::min(3, most_held_slots(call))
+                                                            : wanted_held_slots(call);
+  const int64_t wanted = ceil_div<int64_t>(packs_of(call), slots);
   // A ragged row needs a lane for each loose entry, and two lanes cover a 32-byte sector.
   const int fewest_in_warp = is_ragged(call) ? 2 * call.pack : std::min<int64_t>(packs_of(call), 2);
   plan.lanes = by_warp ? std::clamp<int64_t>(ceil_power_of_two(wanted), fewest_in_warp, most_lanes)
@@ -187,6 +203,26 @@ Plan plan_held(const Call& call, Schedule schedule) {
                                              most_lanes);
   plan.slots = ceil_div<int64_t>(packs_of(call), plan.lanes);
   plan.threads = by_warp ? kNarrowThreads : plan.lanes;
+  plan.granule = is_ragged(call) ? granule_for(call, plan.lanes) : 1;
+  return plan;
+}
+
+Plan plan_block_cluster(const Call& call) {
+  if (!call.packable || call.rows.inner > 1) return refusal(kNeedsLastAxis);
+  const int64_t most_parts = std::min<int64_t>(call.most_parts(Schedule::kBlockCluster), 16);
+  if (most_parts < 2) return refusal(kNeedsSharing);
+  Plan plan =
+      call.start(Schedule::kBlockCluster, call.pack, "A row fits in the registers of a cluster.");
+  const int slots = most_held_slots(call), most_threads = max_block_cluster_threads(call.variant);
+  const int64_t needed = ceil_div<int64_t>(packs_of(call), slots * most_threads);
+  if (needed > most_parts) return refusal(kTooWide);
+  int64_t parts = ceil_div<int64_t>(packs_of(call), slots * 256);
+  if (const int64_t one_wave = most_parts_in_one_wave(call); needed <= one_wave)
+    parts = std::min(parts, one_wave);
+  plan.parts = std::clamp<int64_t>(parts, 2, most_parts);
+  const int64_t part_packs = packs_in_part(packs_of(call), plan.parts);
+  plan.threads = plan.lanes = round_up<int64_t>(ceil_div<int64_t>(part_packs, slots), kWarpSize);
+  plan.slots = ceil_div<int64_t>(part_packs, plan.threads);
   plan.granule = is_ragged(call) ? granule_for(call, plan.lanes) : 1;
   return plan;
 }
@@ -201,15 +237,17 @@ Plan plan_staged(const Call& call, Schedule schedule) {
 
   const int64_t bytes = part_bytes(call, plan.parts);
   const bool keeps_part = call.rows.phase == Phase::kWhole && schedule != Schedule::kTwoPass;
-  const bool has_one_round = bytes <= (keeps_part ? call.shared_bytes_for(1) : kPartBytes + kKB);
+  const bool has_one_round =
+      bytes <= call.shared_bytes_for(1) && (keeps_part || bytes <= 2 * kRoundBytes);
   const int round_bytes = has_one_round ? bytes
                           : keeps_part  ? call.shared_bytes_for(2)
                                         : kRoundBytes;
 
   // A thread has 6 to 12 packs, or half of that where a block has a multiprocessor to itself.
   const bool is_alone = call.rows.outer * plan.parts <= call.device.multiprocessors;
-  const int most_threads =
-      schedule == Schedule::kSplit ? max_staged_threads(call.variant == Variant::kGeneral) : 512;
+  const int most_threads = schedule == Schedule::kSplit && call.inputs == 1
+                               ? max_staged_threads(call.variant == Variant::kGeneral)
+                               : 512;
   plan.threads = plan.lanes = std::clamp<int64_t>(
       floor_power_of_two(round_bytes / (is_alone ? 48 : 96)), is_alone ? 256 : 64, most_threads);
   const int slot_bytes = bytes_of(call, plan.threads);
@@ -217,20 +255,23 @@ Plan plan_staged(const Call& call, Schedule schedule) {
   plan.granule = granule_for(call, plan.threads);
   plan.shared_bytes = StagedGeometry(call.rows, plan).shared_bytes;
   if (keeps_part && has_one_round) plan.ahead = call.prefetch_distance(plan);
-  if (schedule == Schedule::kSplit && plan.ahead)
-    plan.ahead = call.device.multiprocessors / plan.parts;
-  plan.tweak = schedule == Schedule::kSplit;
   return plan;
 }
 
 Plan plan_last_axis(const Call& call) {
-  // A warp would give a ragged row more lanes than it has packs.
-  if (is_ragged(call) && packs_of(call) < 2 * call.pack - 2) {
+  // A warp would leave many of a ragged row's lanes without a pack.
+  if (is_ragged(call) && packs_of(call) < 3 * call.pack) {
     if (const Plan plan = plan_span(call); !plan.refusal) return plan;
   }
   const int warp_slots = wanted_held_slots(call) == 1 ? 1 : most_held_slots(call);
   if (packs_of(call) <= warp_slots * kWarpSize) return plan_held(call, Schedule::kWarp);
-  if (suits_registers(call)) return plan_held(call, Schedule::kBlock);
+  if (suits_block(call)) return plan_held(call, Schedule::kBlock);
+  if (call.rows.phase != Phase::kFinish) {
+    const Plan plan = plan_block_cluster(call);
+    const bool is_one_wave = call.rows.outer * plan.parts <= call.device.multiprocessors;
+    const bool is_dear = call.variant != Variant::kPlain && call.rows.phase == Phase::kWhole;
+    if (!plan.refusal && (is_one_wave || is_dear)) return plan;
+  }
   switch (call.rows.phase) {
     case Phase::kFinish:
       return plan_staged(call, Schedule::kStaged);

@@ -18,18 +18,24 @@ int pack_for(const Partitions& in, std::initializer_list<const void*> arrays) {
 MergePlan plan_merge(const MergeProblem& problem, const DeviceFacts& device) {
   const Partitions& in = problem.in;
   MergePlan plan{pack_for(in, {in.partials, problem.out})};
-  const int64_t row_cells = std::max<int64_t>(in.depth / plan.pack, 1);
-  const int64_t wanted_slots = std::min<int64_t>(ceil_power_of_two(in.count), 8);
-  const int slots = std::gcd(row_cells, wanted_slots);
+  // A small merge takes as long as one thread does, so each thread gets fewer entries.
+  const int64_t busy_threads = device.multiprocessors * kMaxMergeThreads;
+  const bool is_small = in.rows * in.depth <= 4 * busy_threads;
+  if (is_small) plan.pack = std::min(plan.pack, 4);
+  const int64_t row_cells = std::max<int64_t>(in.depth / plan.pack, 1), cells = in.rows * row_cells;
+  const int slots =
+      std::gcd(row_cells, std::min<int64_t>(ceil_power_of_two(in.count), is_small ? 8 : 4));
 
   // Threads share a cell while there are too few cells to keep the GPU busy, and where one thread's
   // sum would be long enough to lose accuracy.
-  const int64_t to_fill_gpu = device.multiprocessors * 512 / (in.rows * row_cells);
-  const int64_t for_speed =
-      std::min({ceil_div<int64_t>(in.count, slots), to_fill_gpu, int64_t{64}});
-  const int64_t for_accuracy = std::min<int64_t>(in.count / 128, kMaxMergeThreads);
-  plan.groups = ceil_power_of_two(std::max(for_speed, for_accuracy));
-  plan.cells = plan.groups == 1 ? 128 : std::min(16, kMaxMergeThreads / plan.groups);
+  const int64_t for_speed = std::min({ceil_power_of_two(ceil_div<int64_t>(in.count, slots)),
+                                      floor_power_of_two(busy_threads / cells), int64_t{64}});
+  const int64_t for_accuracy =
+      ceil_power_of_two(std::min<int64_t>(in.count / 128, kMaxMergeThreads));
+  plan.groups = std::max(for_speed, for_accuracy);
+  plan.cells = plan.groups > 1 ? std::min(kWarpSize, kMaxMergeThreads / plan.groups)
+               : cells >= 256 * device.multiprocessors ? 256
+                                                       : 128;
   plan.slots = std::min(slots, plan.cells);
   return plan;
 }

@@ -39,8 +39,15 @@ void choose_pack_and_lanes(const Call& call, Plan& plan) {
   plan.pack = may_pack && rows.inner % call.pack == 0 ? call.pack : 1;
   // As many lanes as let a tile stay small, but enough that a line of it is 128 bytes.
   const int64_t lane_bytes = rows.width * slot_bytes(plan.pack) * call.inputs;
-  const int lanes = std::clamp<int64_t>(floor_power_of_two(kPartBytes / lane_bytes),
-                                        128 / slot_bytes(plan.pack), kMostLanes);
+  int fewest_lanes = 128 / slot_bytes(plan.pack);
+  if (rows.phase == Phase::kFinish) {
+    fewest_lanes = kWarpSize;  // Nothing has to fit, and longer runs suit memory.
+  } else if (const int64_t room = int64_t{call.device.max_cluster_blocks} * kLargestClusterPart;
+             fewest_lanes * lane_bytes > room && fewest_lanes * lane_bytes <= 2 * room) {
+    fewest_lanes /= 2;  // Half lines cost less than a second read.
+  }
+  const int lanes =
+      std::clamp<int64_t>(floor_power_of_two(kPartBytes / lane_bytes), fewest_lanes, kMostLanes);
   const int64_t packs_across = rows.inner / plan.pack;
   plan.lanes = packs_across < 2 * lanes && packs_across <= kMostLanes ? packs_across : lanes;
 }
@@ -48,7 +55,7 @@ void choose_pack_and_lanes(const Call& call, Plan& plan) {
 int64_t wanted_parts(const Call& call, const Tile& tile) {
   const int64_t to_fill_gpu =
       std::min(call.device.multiprocessors / tile.count, tile.bytes() / kSmallestPart);
-  return std::max(ceil_div<int64_t>(tile.bytes(), kPartBytes), to_fill_gpu);
+  return ceil_power_of_two(std::max(ceil_div<int64_t>(tile.bytes(), kPartBytes), to_fill_gpu));
 }
 
 bool holds_tiles(const Call& call, const Plan& plan) {
@@ -82,22 +89,22 @@ Plan plan_columns(const Call& call, Schedule schedule) {
   const int most_table_bytes = kMaxColumnsThreads * (plan.pack + 1) * summary_words(rows) * 4;
   const bool keeps_part = rows.phase == Phase::kWhole && schedule != Schedule::kColumnsTwoPass;
   const int room = std::min(call.shared_bytes_for(1) - most_table_bytes,
-                            keeps_part ? kLargestClusterPart : kPartBytes + kKB);
+                            keeps_part ? kLargestClusterPart : 2 * kRoundBytes);
   const int64_t part_lines = ceil_div<int64_t>(tile.lines, plan.parts);
   const bool has_one_round = part_lines * tile.line_bytes <= room;
   const int round_lines =
       has_one_round ? part_lines : std::max(std::min(room, kRoundBytes) / tile.line_bytes, 1);
 
-  const int round_bytes = round_lines * tile.line_bytes;
-  const int most_threads = round_bytes > call.shared_bytes_for(2) ? kMaxColumnsThreads : 256;
+  // A thread pays for the merge once for each row of its pack, so it takes many lines.
+  const int thread_bytes = plan.pack > 1 ? 160 : 96 * call.inputs;
   const int threads = std::clamp<int64_t>(
-      floor_power_of_two(round_bytes / (plan.pack > 1 ? 96 : 48)), kWarpSize, most_threads);
+      floor_power_of_two(round_lines * tile.line_bytes / thread_bytes), kWarpSize, 256);
   const int fewest_threads = schedule == Schedule::kColumnsCluster ? tile.rows : 1;
   const int depth = std::max(threads / plan.lanes, ceil_div(fewest_threads, plan.lanes));
   plan.threads = plan.lanes * depth;
   plan.slots = has_one_round ? ceil_div(round_lines, depth) : std::max(round_lines / depth, 1);
   plan.shared_bytes = ColumnsGeometry(rows, plan).shared_bytes;
-  if (keeps_part && has_one_round) plan.ahead = call.prefetch_distance(plan);
+  if (keeps_part && has_one_round && plan.pack > 1) plan.ahead = call.prefetch_distance(plan);
   return plan;
 }
 

@@ -63,6 +63,7 @@ struct Call {
 Plan plan_online(const Call& call, int threads, const char* reason);
 Plan plan_span(const Call& call);
 Plan plan_held(const Call& call, Schedule schedule);
+Plan plan_block_cluster(const Call& call);
 Plan plan_staged(const Call& call, Schedule schedule);
 Plan plan_columns(const Call& call, Schedule schedule);
 

@@ -95,6 +95,8 @@ constexpr Shape kShapes[] = {{Schedule::kOnline, 7, 9001, 1},
                              {Schedule::kWarp, 19, 197, 1},
                              {Schedule::kBlock, 7, 1024, 1},
                              {Schedule::kBlock, 9, 2001, 1},
+                             {Schedule::kBlockCluster, 7, 9, 1},
+                             {Schedule::kBlockCluster, 7, 30001, 1},
                              {Schedule::kStaged, 7, 3, 1},
                              {Schedule::kStaged, 7, 70001, 1},
                              {Schedule::kCluster, 7, 9, 1},
@@ -157,7 +159,7 @@ void run_forced(const cuda::DeviceFacts& device, int variants) {
   Random random;
   for (const Shape& shape : kShapes) {
     const bool needs_clusters =
-        shape.schedule == Schedule::kCluster || shape.schedule == Schedule::kColumnsCluster;
+        cuda::kScheduleNames[int(shape.schedule)].find("cluster") != std::string_view::npos;
     if (needs_clusters && device.max_cluster_blocks == 1) continue;
     for (const auto& call : kCalls) {
       for (int variant = 0; variant < variants; ++variant) {

@@ -90,8 +90,7 @@ class ScratchExchange {
   using S = SummaryOf<Op>;
 
   // `scratch` is [rows, fields, parts].
-  __device__ ScratchExchange(uint32_t* scratch, int parts, int pause)
-      : scratch_(scratch), parts_(parts), pause_(pause) {}
+  __device__ ScratchExchange(uint32_t* scratch, int parts) : scratch_(scratch), parts_(parts) {}
 
   // Each block clears every slot that it will post, and then calls `open` once.
   __device__ __forceinline__ void clear(int64_t row, int part) const {
@@ -114,7 +113,7 @@ class ScratchExchange {
         waiting |= bits == kNotPosted;
         value = __uint_as_float(bits);
       });
-      if (waiting && pause_) __nanosleep(pause_);
+      if (waiting) __nanosleep(200);  // Polling at full speed delays the posts.
     }
     return summary;
   }
@@ -129,7 +128,31 @@ class ScratchExchange {
   }
 
   uint32_t* scratch_;
-  int parts_, pause_;
+  int parts_;
 };
+
+// For a block that has a part of one row. These two give each of its threads the row's summary.
+template <class Op>
+__device__ __forceinline__ SummaryOf<Op> merge_parts(const ClusterExchange<Op>& exchange, int parts,
+                                                     SummaryOf<Op> summary) {
+  if (threadIdx.x == 0) exchange.post(0, summary);
+  exchange.begin_fetching();
+  const int other = threadIdx.x % kWarpSize;
+  summary = merge_lanes(other < parts ? exchange.fetch(0, other) : SummaryOf<Op>::empty());
+  exchange.end_fetching();
+  return summary;
+}
+
+template <class Op>
+__device__ __forceinline__ SummaryOf<Op> merge_parts(const ScratchExchange<Op>& exchange, int parts,
+                                                     int64_t row, int part, SummaryOf<Op> summary) {
+  if (threadIdx.x == 0) exchange.post(row, part, summary);
+  summary = SummaryOf<Op>::empty();
+#pragma unroll 1
+  for (int other = threadIdx.x; other < parts; other += blockDim.x) {
+    summary.merge(exchange.fetch(row, other));
+  }
+  return merge_block(summary, threadIdx.x, blockDim.x);
+}
 
 }  // namespace jax_softmax::cuda

@@ -11,7 +11,7 @@ namespace jax_softmax::cuda {
 struct RowShare {
   unsigned step;  // Elements from one column to the next.
   int head;
-  int packs;         // The whole row's.
+  int packs;         // The whole team's.
   int loose_column;  // Negative for none.
   bool writes;       // False for threads that only keep their warp company.
 };
@@ -23,12 +23,22 @@ enum class Team {
   kOneThread,   // From shared memory, in Phase::kWhole.
 };
 
-// Every thread has at least kSureSlots packs.
-template <int kSureSlots, int kSlots, Team kTeam, class Op, class Format>
+struct RowIsWhole {
+  template <class S>
+  __device__ S operator()(const S& summary) const {
+    return summary;
+  }
+};
+
+// Every thread has at least kSureSlots packs. Where the team has only a part of the row,
+// `merge_parts` turns its summary into the row's.
+template <int kSureSlots, int kSlots, Team kTeam, class Op, class Format,
+          class MergeParts = RowIsWhole>
 __device__ __forceinline__ void run_in_registers(const typename Format::Params& params,
                                                  int64_t row_number,
                                                  const Streams<Op, Format>& streams,
-                                                 const RowShare& share) {
+                                                 const RowShare& share,
+                                                 MergeParts merge_parts = {}) {
   constexpr int N = Format::kPack;
   const Rows& rows = Format::rows(params);
   const Row<Op, Format> row(params, row_number);
@@ -67,11 +77,12 @@ __device__ __forceinline__ void run_in_registers(const typename Format::Params& 
   auto own = SummaryOf<Op>::up_to(peak);
   for_each_pack([&](auto& pack, int, int, const auto&) { pack.add_to(own); });
 
-  const auto summary = phase == Phase::kFinish                 ? given_summary<Op>(rows, row_number)
-                       : !kInSharedMemory && lanes > kWarpSize ? merge_block(own, lane, lanes)
-                                                               : merge_lanes(own, lanes);
-  if (kTeam == Team::kFromShared)
-    __syncwarp();  // The results replace what idle threads were reading.
+  const auto summary = phase == Phase::kFinish ? given_summary<Op>(rows, row_number)
+                                               : merge_parts(!kInSharedMemory && lanes > kWarpSize
+                                                                 ? merge_block(own, lane, lanes)
+                                                                 : merge_lanes(own, lanes));
+  // The results replace what idle threads were reading.
+  if (kTeam == Team::kFromShared) __syncwarp();
   if (!share.writes) return;
   if (phase == Phase::kSummarise) {
     if (lane == 0) write_summary(rows.summary, row_number, summary);

@@ -17,6 +17,7 @@ struct Launch {
 cudaError_t launch_online(const Launch& launch);
 cudaError_t launch_span(const Launch& launch);
 cudaError_t launch_held(const Launch& launch);
+cudaError_t launch_block_cluster(const Launch& launch);
 cudaError_t launch_staged(const Launch& launch);
 cudaError_t launch_columns(const Launch& launch);
 cudaError_t launch_two_pass(const Launch& launch);

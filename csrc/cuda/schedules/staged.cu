@@ -1,4 +1,5 @@
-// The staged, cluster and split schedules: each block keeps its part of a row in shared memory.
+// The staged, cluster, split and two_pass schedules: each block keeps its part of a row in shared
+// memory.
 //
 // A part that does not fit goes through in rounds. The second pass walks them backwards, so the
 // last round is still on the chip and the ones before it are the likeliest to be in L2.
@@ -10,6 +11,10 @@
 
 namespace jax_softmax::cuda {
 namespace {
+
+// All blocks of a split launch wait together, and L2 has room for only so much of their next parts.
+template <class Op>
+inline constexpr int kSplitPrefetchPacks = (Op::kHasCotangent ? 32 : 48) * 1024 / kPackBytes;
 
 // The packs of a row that are in shared memory at one time.
 template <class Op, class Format>
@@ -98,41 +103,17 @@ class Round {
   const int packs_;
 };
 
-// These two give every thread of every part the row's summary.
-template <class Op>
-__device__ __forceinline__ SummaryOf<Op> merge_parts(const ClusterExchange<Op>& exchange, int parts,
-                                                     SummaryOf<Op> summary) {
-  if (threadIdx.x == 0) exchange.post(0, summary);
-  exchange.begin_fetching();
-  const int other = threadIdx.x % kWarpSize;
-  summary = merge_lanes(other < parts ? exchange.fetch(0, other) : SummaryOf<Op>::empty());
-  exchange.end_fetching();
-  return summary;
-}
-
-template <class Op>
-__device__ __forceinline__ SummaryOf<Op> merge_parts(const ScratchExchange<Op>& exchange, int parts,
-                                                     int64_t row, int part, SummaryOf<Op> summary) {
-  if (threadIdx.x == 0) exchange.post(row, part, summary);
-  summary = SummaryOf<Op>::empty();
-#pragma unroll 1
-  for (int other = threadIdx.x; other < parts; other += blockDim.x) {
-    summary.merge(exchange.fetch(row, other));
-  }
-  return merge_block(summary, threadIdx.x, blockDim.x);
-}
-
 template <class Op, class Format>
-__global__ void __launch_bounds__(max_staged_threads(Format::kGeneral))
+__global__ void __launch_bounds__(max_staged_threads(Format::kGeneral), 1)
     staged_kernel(const __grid_constant__ typename Format::Params params,
                   const __grid_constant__ Sharing sharing, StagedGeometry geometry, int granule,
-                  int ahead, uint32_t* scratch, int ahead_packs, int tweak) {
+                  int ahead, uint32_t* scratch) {
   constexpr int N = Format::kPack;
   const Rows& rows = Format::rows(params);
   const Stage<Op, Format> stage(dynamic_shared_memory(), geometry.round_packs);
   __shared__ float posted[4];
   const ClusterExchange<Op> in_cluster({posted, 1});
-  const ScratchExchange<Op> in_scratch(scratch, sharing.parts, tweak & ~3);
+  const ScratchExchange<Op> in_scratch(scratch, sharing.parts);
   const int item = first_item(rows.phase);
   const int64_t first_row = sharing.by_parts.divide(item);
   const int part = item - first_row * sharing.parts;
@@ -180,8 +161,9 @@ __global__ void __launch_bounds__(max_staged_threads(Format::kGeneral))
       is_open = true;
       // Memory would otherwise idle from here until the writes begin.
       if (ahead && threadIdx.x == 0 && row + ahead < rows.outer) {
-        if (!(tweak & 2)) wait_for_copies();
-        round_of(row + ahead, first).prefetch(ahead_packs);
+        const bool is_split = sharing.meeting == Meeting::kScratch;
+        if (is_split) wait_for_copies();
+        round_of(row + ahead, first).prefetch(is_split ? kSplitPrefetchPacks<Op> : INT_MAX);
       }
       if (rows.phase != Phase::kFinish) running.add(round.summarise());
       if (first + geometry.round_packs >= end) break;
@@ -209,8 +191,7 @@ __global__ void __launch_bounds__(max_staged_threads(Format::kGeneral))
         loose.weigh(summary.max);
         loose_place.write(loose, finish);
       }
-      is_filling =
-          !Format::kHasOptions && first == begin && row + row_step < rows.outer && (tweak & 1);
+      is_filling = !Format::kHasOptions && first == begin && row + row_step < rows.outer;
       if (is_filling) {
         round_of(row, begin).write_and_fill(finish, summary.max, round_of(row + row_step, begin));
       } else {
@@ -238,7 +219,7 @@ cudaError_t launch_staged(const Launch& launch) {
   return visit_packed(launch, [&](auto op, auto format) {
     return enqueue(staged_kernel<decltype(op), decltype(format)>, grid, launch.stream,
                    format.params(launch.problem), sharing, geometry, plan.granule, plan.ahead,
-                   static_cast<uint32_t*>(launch.scratch), plan.ahead_packs, plan.tweak);
+                   static_cast<uint32_t*>(launch.scratch));
   });
 }
 

@@ -14,10 +14,7 @@ template <unsigned kFields>
 __global__ void __launch_bounds__(kMostThreads)
     merge_parts_kernel(SummaryTable<Summary<Math, kFields>> of_parts, int parts, int rows,
                        SummaryArrays of_rows) {
-  __shared__ float words[field_count(kFields) * kMostThreads];
-  const SummaryTable<Summary<Math, kFields>> table{words, kMostThreads};
   const int row = blockIdx.x * blockDim.x + threadIdx.x;
-  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
   RunningSummary<Math, kFields> running;
   if (row < rows) {
 #pragma unroll 4
@@ -25,9 +22,18 @@ __global__ void __launch_bounds__(kMostThreads)
       running.add(of_parts.get(part * rows + row));
     }
   }
-  table.put(thread, running.result());
-  merge_table(table, blockDim.x, blockDim.y, thread, blockDim.x * blockDim.y);
-  if (threadIdx.y == 0 && row < rows) write_summary(of_rows, row, table.get(thread));
+  auto summary = running.result();
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
+  if (blockDim.x == 1) {
+    summary = merge_block(summary, thread, threads);
+  } else {
+    __shared__ float words[field_count(kFields) * kMostThreads];
+    const SummaryTable<Summary<Math, kFields>> table{words, kMostThreads};
+    table.put(thread, summary);
+    merge_table(table, blockDim.x, blockDim.y, thread, threads);
+    summary = table.get(thread);
+  }
+  if (threadIdx.y == 0 && row < rows) write_summary(of_rows, row, summary);
 }
 
 // Laid out as a SummaryTable.
@@ -56,7 +62,8 @@ cudaError_t launch_passes(const Launch& launch) {
   pass.rows.summary =
       rows.phase == Phase::kWhole ? arrays_in(after_parts, count, kFields) : rows.summary;
   const int lanes = std::clamp(count / launch.device.multiprocessors, 1, kWarpSize);
-  const dim3 threads(lanes, std::min(ceil_div(parts, 4), kMostThreads / lanes));
+  const dim3 threads(lanes, std::min(round_up(ceil_div(parts, 4), lanes == 1 ? kWarpSize : 1),
+                                     kMostThreads / lanes));
   const cudaError_t error = enqueue(merge_parts_kernel<kFields>, {ceil_div(count, lanes), threads},
                                     launch.stream, of_parts, parts, count, pass.rows.summary);
   if (error || rows.phase == Phase::kSummarise) return error;
