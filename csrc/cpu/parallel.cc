@@ -7,6 +7,7 @@
 #include <exception>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
@@ -50,22 +51,20 @@ class FlushSubnormals {
   const uint64_t saved_ = read();
 };
 
+// Each thread starts on its own share of the tasks, so that it walks memory in one run and meets
+// what a previous launch left in its cache. It then helps with the other shares.
+//
 // A helper may start after the launch has returned. It then finds no task, and so never touches
 // `work_`, which is gone by then.
 class TaskQueue {
  public:
-  TaskQueue(Range items, int64_t tasks, const std::function<void(Range)>& work)
-      : items_(items), tasks_(tasks), work_(work) {}
+  TaskQueue(Range items, int64_t tasks, int64_t threads, const std::function<void(Range)>& work)
+      : items_(items), tasks_(tasks), work_(work), started_(threads) {}
 
   void drain() {
     const FlushSubnormals flush;
-    for (int64_t task; (task = started_++) < tasks_;) {
-      work_(items_.piece(task, tasks_));
-      if (++finished_ == tasks_) {
-        const std::lock_guard lock(mutex_);
-        all_finished_.notify_one();
-      }
-    }
+    const int64_t own = arrived_++, shares = started_.size();
+    for (int64_t i = 0; i < shares; ++i) drain_share((own + i) % shares);
   }
 
   void wait() {
@@ -79,10 +78,22 @@ class TaskQueue {
   }
 
  private:
+  void drain_share(int64_t share) {
+    const Range tasks = Range{0, tasks_}.piece(share, started_.size());
+    for (int64_t task; (task = tasks.begin + started_[share]++) < tasks.end;) {
+      work_(items_.piece(task, tasks_));
+      if (++finished_ == tasks_) {
+        const std::lock_guard lock(mutex_);
+        all_finished_.notify_one();
+      }
+    }
+  }
+
   const Range items_;
   const int64_t tasks_;
   const std::function<void(Range)>& work_;
-  std::atomic<int64_t> started_{0}, finished_{0};
+  std::vector<std::atomic<int64_t>> started_;  // For each share.
+  std::atomic<int64_t> arrived_{0}, finished_{0};
   std::mutex mutex_;
   std::condition_variable all_finished_;
 };
@@ -98,7 +109,7 @@ void parallel_for(const Workers& workers, int64_t count, int64_t entries_per_ite
     return work({0, count});
   }
   const int64_t tasks = std::min({count, threads * kTasksPerThread, entries / kMinEntriesPerTask});
-  const auto queue = std::make_shared<TaskQueue>(Range{0, count}, tasks, work);
+  const auto queue = std::make_shared<TaskQueue>(Range{0, count}, tasks, threads, work);
   try {
     for (int64_t i = 1; i < threads; ++i) workers.schedule([queue] { queue->drain(); });
   } catch (const std::exception&) {

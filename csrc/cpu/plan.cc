@@ -99,6 +99,16 @@ TileLayout lay_out_tile(const Problem& problem, const Plan& plan, int lanes) {
   return layout;
 }
 
+// Streamed stores must be aligned, and are fast only when they fill cache lines. Along rows the
+// kernel finds the aligned places itself.
+bool should_stream(const Rows& rows, const Plan& plan) {
+  const int64_t size = size_of(rows.out.dtype);
+  if (!rows.out.data || rows.count() * rows.width * size < kMinStreamedBytes) return false;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(rows.out.data);
+  if (plan.schedule != Schedule::kColumns) return plan.plain_grad && address % size == 0;
+  return (address | rows.inner * size | plan.group_rows * size) % kCacheLine == 0;
+}
+
 // A pack, which is at most two vectors, must fit in each run of neighbouring entries.
 bool is_plain_grad(const Problem& problem, int lanes) {
   const Rows& rows = problem.rows;
@@ -112,8 +122,6 @@ bool is_plain_grad(const Problem& problem, int lanes) {
 Plan plan_plain_grad(const Rows& rows, int lanes) {
   Plan plan;
   plan.plain_grad = true;
-  const int64_t size = size_of(rows.out.dtype);
-  int64_t alignment = size;
   if (rows.inner == 1) {
     plan.group_rows = 1;
     plan.groups = rows.outer;
@@ -123,14 +131,11 @@ Plan plan_plain_grad(const Rows& rows, int lanes) {
     plan.group_rows = std::min<int64_t>(round_up<int64_t>(rows.inner, 2 * lanes), kMaxGroupRows);
     plan.groups = rows.outer * ceil_div<int64_t>(rows.inner, plan.group_rows);
     plan.chunk_columns = kAdditionsPerChunk;
-    alignment = kCacheLine;
   }
   plan.chunks = std::max<int64_t>(rows.width / plan.chunk_columns, 1);
   plan.branch_chunks = chunks_per_branch(plan.chunks);
   plan.resident = rows.width * plan.group_rows <= kPoolFloats;
-  plan.streams = rows.count() * rows.width * size >= kMinStreamedBytes &&
-                 reinterpret_cast<uintptr_t>(rows.out.data) % alignment == 0 &&
-                 rows.inner * size % alignment == 0;
+  plan.streams = should_stream(rows, plan);
   return plan;
 }
 
@@ -149,6 +154,7 @@ Plan plan_rows(const Problem& problem, int lanes) {
                 all_arrays(problem.rows, [&](const Array& array) {
                   return array.column_stride == 1 && array.dtype == problem.rows.values.dtype;
                 });
+  plan.streams = should_stream(problem.rows, plan);
   return plan;
 }
 

@@ -61,7 +61,7 @@ struct Plan {
   bool direct = false;
   // For simd/plain_grad.cc, which has no tiles. Its last chunk also takes the columns left over.
   bool plain_grad = false;
-  // Its result is written past the caches.
+  // The result is written past the caches.
   bool streams = false;
 
   JS_INLINE int64_t branches() const { return ceil_div(chunks, branch_chunks); }

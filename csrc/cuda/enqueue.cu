@@ -40,7 +40,7 @@ cudaError_t ask_driver(int device, DeviceFacts& facts) {
                               facts.shared_bytes_per_block));
   JS_TRY(cudaFuncSetAttribute(probe_kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
   JS_TRY(cudaOccupancyMaxPotentialClusterSize(&facts.max_cluster_blocks, probe_kernel, &config));
-  facts.max_cluster_blocks = std::clamp(facts.max_cluster_blocks, 1, 16);
+  facts.max_cluster_blocks = std::clamp(facts.max_cluster_blocks, 1, kLargestCluster);
   return cudaSuccess;
 }
 

@@ -16,6 +16,7 @@ inline constexpr int kPackBytes = 16;
 inline constexpr int kStaticSharedBytes = 1024;
 
 // The kernels' limits.
+inline constexpr int kLargestCluster = 16;
 inline constexpr int kMaxHeldThreads = 512;
 constexpr int max_block_cluster_threads(Variant variant) {
   return variant == Variant::kPlain ? 640 : 512;

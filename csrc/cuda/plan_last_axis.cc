@@ -13,8 +13,8 @@ constexpr char kTooWide[] = "the rows are too wide for this schedule";
 constexpr int kLineBytes = 128;
 constexpr int kSpanBytes = 16 * kKB;
 constexpr int kNarrowThreads = 128;
-// A summary alone leaves too few bytes to pay for a block's merge, unless each thread has many.
-constexpr int kWidestHeldSummary = 4 * kKB;
+constexpr int kUsualThreads = 256;
+constexpr int kNarrowestStaged = 4 * kKB;
 constexpr int kSummaryPartBytes = 4 * kRoundBytes;
 // Every group of multiprocessors can hold a cluster of this size, but not each a larger one.
 constexpr int kPortableCluster = 8;
@@ -52,12 +52,41 @@ int wanted_held_slots(const Call& call) {
   return call.variant == Variant::kPlain && call.rows.phase == Phase::kWhole ? 2 : most;
 }
 
+// A pack's result then takes two stores, and L2 joins them well only while few threads share a row.
+bool widens(const Call& call) {
+  return call.rows.out.data && size_of(call.rows.out.dtype) * call.pack > kPackBytes;
+}
+
 bool suits_block(const Call& call) {
-  if (call.rows.outer <= 2 * call.device.multiprocessors) {
-    return packs_of(call) <= most_held_slots(call) * kMaxHeldThreads;
-  }
-  if (call.rows.phase == Phase::kSummarise && row_bytes(call) > kWidestHeldSummary) return false;
-  return packs_of(call) <= wanted_held_slots(call) * kMaxHeldThreads;
+  const bool is_small = call.rows.outer <= 2 * call.device.multiprocessors;
+  // A summary alone pays for a block's merge only if each thread has many packs.
+  const bool prefers_staging = call.rows.phase == Phase::kSummarise || widens(call);
+  if (!is_small && prefers_staging && row_bytes(call) > kNarrowestStaged) return false;
+  return packs_of(call) <=
+         (is_small ? most_held_slots(call) : wanted_held_slots(call)) * kMaxHeldThreads;
+}
+
+bool has_very_few_rows(const Call& call) {
+  return call.rows.outer * kLargestCluster * 2 <= call.device.multiprocessors;
+}
+
+// It starts sooner than a staged kernel, but keeps fewer bytes in flight once the GPU is full.
+bool suits_block_cluster(const Call& call, const Plan& plan) {
+  if (plan.refusal || call.rows.phase != Phase::kWhole) return false;
+  // It applies the options once, not twice, and float32 entries leave it enough registers.
+  const bool saves_options =
+      call.pack == 4 && call.inputs == 1 &&
+      (call.variant == Variant::kGeneral || (call.variant == Variant::kMasked && plan.parts <= 4));
+  if (saves_options && !suits_block(call)) return true;
+  const int64_t threads = call.rows.outer * plan.parts * plan.threads;
+  return has_very_few_rows(call) ||
+         (plan.parts <= kPortableCluster &&
+          threads <= call.device.multiprocessors * call.device.threads_per_multiprocessor / 2);
+}
+
+// Options, or an exponential beside a cotangent, leave few instructions for a thread's set-up.
+bool is_arithmetic_heavy(const Call& call) {
+  return call.variant != Variant::kPlain || call.rows.op == OpKind::kLogSoftmaxGrad;
 }
 
 // How many parts of a row would give every multiprocessor a block or two.
@@ -66,22 +95,21 @@ int64_t parts_to_fill_gpu(const Call& call) {
                   row_bytes(call) / kSmallestPart);
 }
 
-// Few rows are done soonest if each block has a multiprocessor to itself. Clusters cannot use all.
-int64_t most_parts_in_one_wave(const Call& call) {
-  const int64_t parts = call.device.multiprocessors / call.rows.outer;
-  return parts >= 4 * kPortableCluster ? 2 * kPortableCluster
-                                       : std::min<int64_t>(parts * 3 / 4, kPortableCluster);
-}
-
 int64_t cluster_parts(const Call& call) {
-  const bool is_whole = call.rows.phase == Phase::kWhole;
-  const int64_t by_size =
-      ceil_div<int64_t>(row_bytes(call), is_whole ? kPartBytes : kSummaryPartBytes);
-  const int64_t parts = std::max(by_size, parts_to_fill_gpu(call));
+  const int most_bytes = call.rows.phase != Phase::kWhole ? kSummaryPartBytes
+                         : is_arithmetic_heavy(call)      ? call.shared_bytes_for(3) - kKB
+                                                          : kPartBytes;
+  const int64_t parts =
+      std::max(ceil_div<int64_t>(row_bytes(call), most_bytes), parts_to_fill_gpu(call));
   if (parts <= kPortableCluster) return parts;
-  const bool fills_one_wave = most_parts_in_one_wave(call) == kPortableCluster &&
-                              part_bytes(call, kPortableCluster) <= call.shared_bytes_for(1);
-  return fills_one_wave ? kPortableCluster : round_up<int64_t>(parts, 4);  // Others pack badly.
+  // Few rows are done soonest if each block has a multiprocessor. Clusters cannot use all of them.
+  const int64_t one_wave =
+      std::min<int64_t>(call.device.multiprocessors * 3 / 4 / call.rows.outer, kPortableCluster);
+  if (!has_very_few_rows(call) && one_wave > kPortableCluster / 2 &&
+      part_bytes(call, one_wave) <= call.shared_bytes_for(1)) {
+    return one_wave;
+  }
+  return round_up<int64_t>(parts, 4);  // Other sizes leave multiprocessors unused.
 }
 
 // Whole rows are in progress together, so this shares the multiprocessors out evenly among them.
@@ -100,6 +128,18 @@ int64_t wanted_parts(const Call& call, Schedule schedule) {
   if (schedule == Schedule::kCluster) return cluster_parts(call);
   if (schedule == Schedule::kSplit) return split_parts(call);
   return ceil_div<int64_t>(row_bytes(call), 2 * kRoundBytes);
+}
+
+int staged_threads(const Call& call, const Plan& plan, int round_bytes) {
+  const bool is_alone = call.rows.outer * plan.parts <= call.device.multiprocessors;
+  const int fewest_packs = is_alone ? 3 : is_arithmetic_heavy(call) ? 12 : 6;  // For each thread.
+  // Registers leave room for three blocks on a multiprocessor only with the usual threads.
+  int most = is_alone || round_bytes > call.shared_bytes_for(3) ? 2 * kUsualThreads : kUsualThreads;
+  if (plan.schedule == Schedule::kSplit && call.inputs == 1) {
+    most = max_staged_threads(call.variant == Variant::kGeneral);
+  }
+  return std::clamp<int64_t>(floor_power_of_two(round_bytes / (fewest_packs * kPackBytes)),
+                             is_alone ? kUsualThreads : 2 * kWarpSize, most);
 }
 
 const char* staged_reason(Schedule schedule) {
@@ -197,10 +237,13 @@ Plan plan_held(const Call& call, Schedule schedule) {
                                                             : wanted_held_slots(call);
   const int64_t wanted = ceil_div<int64_t>(packs_of(call), slots);
   // A ragged row needs a lane for each loose entry, and two lanes cover a 32-byte sector.
-  const int fewest_in_warp = is_ragged(call) ? 2 * call.pack : std::min<int64_t>(packs_of(call), 2);
-  plan.lanes = by_warp ? std::clamp<int64_t>(ceil_power_of_two(wanted), fewest_in_warp, most_lanes)
-                       : std::clamp<int64_t>(round_up<int64_t>(wanted, kWarpSize), 2 * kWarpSize,
-                                             most_lanes);
+  const int fewest_in_warp =
+      is_ragged(call) ? 2 * call.pack : std::min<int64_t>(packs_of(call), widens(call) ? 4 : 2);
+  plan.lanes =
+      by_warp
+          ? std::min<int64_t>(ceil_power_of_two(std::max<int64_t>(wanted, fewest_in_warp)),
+                              most_lanes)
+          : std::clamp<int64_t>(round_up<int64_t>(wanted, kWarpSize), 2 * kWarpSize, most_lanes);
   plan.slots = ceil_div<int64_t>(packs_of(call), plan.lanes);
   plan.threads = by_warp ? kNarrowThreads : plan.lanes;
   plan.granule = is_ragged(call) ? granule_for(call, plan.lanes) : 1;
@@ -209,17 +252,18 @@ Plan plan_held(const Call& call, Schedule schedule) {
 
 Plan plan_block_cluster(const Call& call) {
   if (!call.packable || call.rows.inner > 1) return refusal(kNeedsLastAxis);
-  const int64_t most_parts = std::min<int64_t>(call.most_parts(Schedule::kBlockCluster), 16);
+  const int64_t most_parts =
+      std::min<int64_t>(call.most_parts(Schedule::kBlockCluster), kLargestCluster);
   if (most_parts < 2) return refusal(kNeedsSharing);
   Plan plan =
       call.start(Schedule::kBlockCluster, call.pack, "A row fits in the registers of a cluster.");
   const int slots = most_held_slots(call), most_threads = max_block_cluster_threads(call.variant);
   const int64_t needed = ceil_div<int64_t>(packs_of(call), slots * most_threads);
   if (needed > most_parts) return refusal(kTooWide);
-  int64_t parts = ceil_div<int64_t>(packs_of(call), slots * 256);
-  if (const int64_t one_wave = most_parts_in_one_wave(call); needed <= one_wave)
-    parts = std::min(parts, one_wave);
-  plan.parts = std::clamp<int64_t>(parts, 2, most_parts);
+  const int64_t wanted = ceil_div<int64_t>(packs_of(call), slots * kUsualThreads);
+  const int64_t quick_to_start = has_very_few_rows(call) ? 12 : kPortableCluster;
+  plan.parts =
+      std::clamp<int64_t>(std::max(std::min(wanted, quick_to_start), needed), 2, most_parts);
   const int64_t part_packs = packs_in_part(packs_of(call), plan.parts);
   plan.threads = plan.lanes = round_up<int64_t>(ceil_div<int64_t>(part_packs, slots), kWarpSize);
   plan.slots = ceil_div<int64_t>(part_packs, plan.threads);
@@ -243,13 +287,7 @@ Plan plan_staged(const Call& call, Schedule schedule) {
                           : keeps_part  ? call.shared_bytes_for(2)
                                         : kRoundBytes;
 
-  // A thread has 6 to 12 packs, or half of that where a block has a multiprocessor to itself.
-  const bool is_alone = call.rows.outer * plan.parts <= call.device.multiprocessors;
-  const int most_threads = schedule == Schedule::kSplit && call.inputs == 1
-                               ? max_staged_threads(call.variant == Variant::kGeneral)
-                               : 512;
-  plan.threads = plan.lanes = std::clamp<int64_t>(
-      floor_power_of_two(round_bytes / (is_alone ? 48 : 96)), is_alone ? 256 : 64, most_threads);
+  plan.threads = plan.lanes = staged_threads(call, plan, round_bytes);
   const int slot_bytes = bytes_of(call, plan.threads);
   plan.slots = has_one_round ? ceil_div(round_bytes, slot_bytes) : round_bytes / slot_bytes;
   plan.granule = granule_for(call, plan.threads);
@@ -265,13 +303,10 @@ Plan plan_last_axis(const Call& call) {
   }
   const int warp_slots = wanted_held_slots(call) == 1 ? 1 : most_held_slots(call);
   if (packs_of(call) <= warp_slots * kWarpSize) return plan_held(call, Schedule::kWarp);
-  if (suits_block(call)) return plan_held(call, Schedule::kBlock);
-  if (call.rows.phase != Phase::kFinish) {
-    const Plan plan = plan_block_cluster(call);
-    const bool is_one_wave = call.rows.outer * plan.parts <= call.device.multiprocessors;
-    const bool is_dear = call.variant != Variant::kPlain && call.rows.phase == Phase::kWhole;
-    if (!plan.refusal && (is_one_wave || is_dear)) return plan;
+  if (packs_of(call) > 2 * kMaxHeldThreads) {
+    if (const Plan plan = plan_block_cluster(call); suits_block_cluster(call, plan)) return plan;
   }
+  if (suits_block(call)) return plan_held(call, Schedule::kBlock);
   switch (call.rows.phase) {
     case Phase::kFinish:
       return plan_staged(call, Schedule::kStaged);

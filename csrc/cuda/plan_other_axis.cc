@@ -40,11 +40,12 @@ void choose_pack_and_lanes(const Call& call, Plan& plan) {
   // As many lanes as let a tile stay small, but enough that a line of it is 128 bytes.
   const int64_t lane_bytes = rows.width * slot_bytes(plan.pack) * call.inputs;
   int fewest_lanes = 128 / slot_bytes(plan.pack);
+  const int64_t cluster_room = call.device.max_cluster_blocks * kLargestClusterPart;
   if (rows.phase == Phase::kFinish) {
     fewest_lanes = kWarpSize;  // Nothing has to fit, and longer runs suit memory.
-  } else if (const int64_t room = int64_t{call.device.max_cluster_blocks} * kLargestClusterPart;
-             fewest_lanes * lane_bytes > room && fewest_lanes * lane_bytes <= 2 * room) {
-    fewest_lanes /= 2;  // Half lines cost less than a second read.
+  } else if (fewest_lanes * lane_bytes > cluster_room / 2 * call.inputs &&
+             fewest_lanes * lane_bytes <= 2 * cluster_room) {
+    fewest_lanes /= 2;  // Half lines cost less than a second read, or than the largest parts.
   }
   const int lanes =
       std::clamp<int64_t>(floor_power_of_two(kPartBytes / lane_bytes), fewest_lanes, kMostLanes);

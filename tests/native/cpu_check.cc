@@ -110,12 +110,13 @@ void check_shapes(Tally& tally) {
   check_shape(1, 1100, 130, random, tally);
 }
 
-// Its stores follow the result's alignment, which must change no bit, even of a NaN.
-void check_plain_grad(const RowsCase& spec, Random& random, Tally& tally) {
+// The kind of store follows the result's alignment, which must change no bit, even of a NaN.
+void check_alignments(const RowsCase& spec, Random& random, Tally& tally) {
   RowsData data(spec);
   for (int64_t row = 1; row < spec.rows(); row += 3) {
-    data.values.set(spec.index(kPerEntry, row, random.below(spec.width)), NAN);
-    data.cotangent.set(spec.index(kPerEntry, row, random.below(spec.width)), -NAN);
+    const auto some_entry = [&] { return spec.index(kPerEntry, row, random.below(spec.width)); };
+    data.values.set(some_entry(), NAN);
+    if (spec.op == OpKind::kSoftmaxGrad) data.cotangent.set(some_entry(), -NAN);
   }
   Problem problem = data.problem(in_place);
   cpu::launch_rows(problem, {});
@@ -132,12 +133,12 @@ void check_plain_grad(const RowsCase& spec, Random& random, Tally& tally) {
   tally.record(spec.name(), same ? verdict(data) : "threads or alignment changed bits");
 }
 
-void check_plain_grads(Tally& tally) {
+void check_alignments(Tally& tally) {
   Random random;
   for (const DType dtype : kDTypes) {
-    const auto check = [&](int64_t outer, int64_t width, int64_t inner) {
-      check_plain_grad({OpKind::kSoftmaxGrad, Phase::kWhole, outer, width, inner, dtype, dtype},
-                       random, tally);
+    const auto check = [&](int64_t outer, int64_t width, int64_t inner,
+                           OpKind op = OpKind::kSoftmaxGrad) {
+      check_alignments({op, Phase::kWhole, outer, width, inner, dtype, dtype}, random, tally);
     };
     for (const int size : {8, 9, 16, 17, 32, 33, 63, 64, 97, 513, 1025, 2049}) {
       check(7, size, 1);
@@ -152,6 +153,7 @@ void check_plain_grads(Tally& tally) {
     check(entries / 197 + 1, 197, 1);
     check(1, entries + 5, 1);
     check(1, entries / 544 + 1, 544);
+    check(1, entries / 544 + 1, 544, OpKind::kSoftmax);
   }
 }
 
@@ -251,7 +253,7 @@ int main() {
   using namespace jax_softmax;
   check::Tally tally;
   check::check_shapes(tally);
-  check::check_plain_grads(tally);
+  check::check_alignments(tally);
   check::check_strides(tally);
   check::check_cut_off_entries_are_not_read(tally);
   check::check_merges(tally);

@@ -1,38 +1,10 @@
 // The unit in which plain_grad.cc moves memory: one load's worth of neighbouring entries.
 #pragma once
 
-#include <cstring>
-
 #include "cpu/simd/storage.h"
 #include "cpu/simd/vector.h"
 
 namespace jax_softmax::cpu::JS_ISA {
-
-// A streamed store goes past the caches, so its line is not read first. It must be aligned to its
-// size, and other threads see it only after finish_streaming.
-template <bool kStreams, class Vector>
-JS_INLINE void store_bytes(void* to, Vector vector) {
-#ifdef __AVX512F__
-  if constexpr (kStreams && sizeof vector == 64) {
-    return _mm512_stream_si512(static_cast<__m512i*>(to), (__m512i)vector);
-  }
-#endif
-#ifdef __AVX2__
-  if constexpr (kStreams && sizeof vector == 32) {
-    return _mm256_stream_si256(static_cast<__m256i*>(to), (__m256i)vector);
-  }
-  if constexpr (kStreams && sizeof vector == 16) {
-    return _mm_stream_si128(static_cast<__m128i*>(to), (__m128i)vector);
-  }
-#endif
-  std::memcpy(to, &vector, sizeof vector);
-}
-
-JS_INLINE void finish_streaming() {
-#ifdef __AVX2__
-  _mm_sfence();
-#endif
-}
 
 // kSize entries as kVectors vectors. `positions` says which entry each lane of a vector holds.
 template <class Format>

@@ -33,9 +33,10 @@ class Passes {
       : tile_(tile),
         strands_(tile.strand_count<kRowPerLane>()),
         references_(tile.data + tile.group.plan.layout.reference),
-        ahead_{lookahead(tile, tile.group.problem.rows.values, true),
-               lookahead(tile, tile.group.problem.rows.cotangent, Op::kHasCotangent),
-               lookahead(tile, tile.group.problem.rows.out, will_write)} {
+        ahead_{
+            lookahead(tile, tile.group.problem.rows.values, true),
+            lookahead(tile, tile.group.problem.rows.cotangent, Op::kHasCotangent),
+            lookahead(tile, tile.group.problem.rows.out, will_write && !tile.group.plan.streams)} {
     if constexpr (kHasLabels) find_labels();
   }
 

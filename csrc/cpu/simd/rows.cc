@@ -150,6 +150,7 @@ void for_each_group(const Problem& problem, const Plan& plan, Range groups, Visi
       visit(GroupRun<decltype(op)>(problem, plan, group, pool));
     }
   });
+  if (plan.streams) finish_streaming();
 }
 
 void run_groups(const Problem& problem, const Plan& plan, Range groups) {

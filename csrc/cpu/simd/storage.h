@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 
 #include "core/dtype.h"
 #include "cpu/simd/vector.h"
@@ -121,8 +120,7 @@ JS_INLINE Floats read_vector(const ElementOf<Format>* from) {
 
 template <class Format>
 JS_INLINE void write_vector(ElementOf<Format>* to, Floats vector) {
-  const auto packed = Format::narrow(vector);
-  std::memcpy(to, &packed, sizeof packed);
+  store_bytes<false>(to, Format::narrow(vector));
 }
 
 // Reads element_at(0) to element_at(count - 1), and pads them with `padding` to whole vectors.
@@ -167,6 +165,12 @@ JS_INLINE void write_run(ElementOf<Format>* to, int64_t stride, const float* fro
 #pragma GCC unroll 2
   for (int i = 0; i < count - kLanes; i += kLanes) write_vector<Format>(to + i, load(from + i));
   write_vector<Format>(to + count - kLanes, load(from + count - kLanes));
+}
+
+// For whole vectors, aligned as a streamed store needs.
+template <class Format>
+JS_INLINE void stream_run(ElementOf<Format>* to, const float* from, int count) {
+  for (int i = 0; i < count; i += kLanes) store_bytes<true>(to + i, Format::narrow(load(from + i)));
 }
 
 }  // namespace jax_softmax::cpu::JS_ISA

@@ -81,7 +81,9 @@ void write_window(const Tile& tile, void* data, Window window) {
     }
   } else if (tile.group.plan.schedule == Schedule::kColumns) {
     for (int column = 0; column < columns; ++column) {
-      write_run<Format>(to + column * window.column_stride, 1, from + column * pitch, places);
+      auto* line = to + column * window.column_stride;
+      tile.group.plan.streams ? stream_run<Format>(line, from + column * pitch, places)
+                              : write_run<Format>(line, 1, from + column * pitch, places);
     }
   } else {
     Records records(tile);

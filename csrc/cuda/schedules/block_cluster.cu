@@ -1,5 +1,5 @@
 // The block_cluster schedule: each block of a cluster keeps its part of a row in registers. It has
-// less to do than the staged kernel, which pays where rows are few or options make entries dear.
+// less to do than the staged kernel, which pays where rows are few.
 #include "cuda/device/exchange.cuh"
 #include "cuda/device/row_cut.cuh"
 #include "cuda/schedules/in_registers.cuh"
