@@ -109,11 +109,12 @@ bool should_stream(const Rows& rows, const Plan& plan) {
   return (address | rows.inner * size | plan.group_rows * size) % kCacheLine == 0;
 }
 
-// A pack, which is at most two vectors, must fit in each run of neighbouring entries.
+// A pack, which is two vectors in bfloat16, must fit in each run of neighbouring entries.
 bool is_plain_grad(const Problem& problem, int lanes) {
   const Rows& rows = problem.rows;
+  const int pack = rows.values.dtype == DType::kBFloat16 ? 2 * lanes : lanes;
   return rows.op == OpKind::kSoftmaxGrad && rows.phase == Phase::kWhole && !problem.options.any() &&
-         (rows.inner == 1 ? rows.width : rows.inner) >= 2 * lanes &&
+         (rows.inner == 1 ? rows.width : rows.inner) >= pack &&
          all_arrays(rows, [&](const Array& array) {
            return is_dense(array, rows) && array.dtype == rows.values.dtype;
          });
