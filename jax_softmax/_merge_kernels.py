@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_softmax._backends.custom_call import Layout, custom_call
-from jax_softmax._backends.native import _move_in_shape_only
+from jax_softmax._backends.native import move_in_shape_only
 from jax_softmax._mesh import Arrays, Placement, Types
 from jax_softmax._primitive import Kernel
 
@@ -110,7 +110,7 @@ def _call(
         return kernel.define(operands)
     batch_rank = operands["partials"].ndim - 2
     can_shard = placement.auto_devices > 1
-    move = jnp.moveaxis if can_shard else _move_in_shape_only
+    move = jnp.moveaxis if can_shard else move_in_shape_only
 
     def to_handler(name: str, array: jax.Array) -> jax.Array:
         if name not in _INPUTS:

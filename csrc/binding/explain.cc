@@ -86,7 +86,6 @@ void for_each_fact(cuda::DeviceFacts& facts, Visit visit) {
   visit("shared_bytes_per_multiprocessor", facts.shared_bytes_per_multiprocessor);
   visit("shared_bytes_per_block", facts.shared_bytes_per_block);
   visit("max_cluster_blocks", facts.max_cluster_blocks);
-  visit("l2_bytes", facts.l2_bytes);
 }
 
 cuda::DeviceFacts current_facts() {
@@ -97,14 +96,13 @@ cuda::DeviceFacts current_facts() {
 
 cuda::DeviceFacts parse_facts(Facts given) {
   cuda::DeviceFacts facts;
-  for_each_fact(facts, [&](const char* name, auto& fact) {
-    using Int = std::remove_reference_t<decltype(fact)>;
+  for_each_fact(facts, [&](const char* name, int& fact) {
     const auto entry = given.extract(name);
     if (!entry) return;
-    if (entry.mapped() <= 0 || entry.mapped() > std::numeric_limits<Int>::max()) {
+    if (entry.mapped() <= 0 || entry.mapped() > std::numeric_limits<int>::max()) {
       refuse("the device fact ", name, " is out of range");
     }
-    fact = static_cast<Int>(entry.mapped());
+    fact = static_cast<int>(entry.mapped());
   });
   if (!given.empty()) refuse("unknown device fact '", given.begin()->first, "'");
   return facts;

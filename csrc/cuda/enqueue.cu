@@ -13,18 +13,17 @@ namespace {
 __global__ void probe_kernel() {}
 
 cudaError_t ask_driver(int device, DeviceFacts& facts) {
-  int clusters = 0, l2_bytes = 0;
+  int clusters = 0;
   const std::pair<int*, cudaDeviceAttr> questions[] = {
       {&facts.multiprocessors, cudaDevAttrMultiProcessorCount},
       {&facts.threads_per_multiprocessor, cudaDevAttrMaxThreadsPerMultiProcessor},
       {&facts.shared_bytes_per_multiprocessor, cudaDevAttrMaxSharedMemoryPerMultiprocessor},
       {&facts.shared_bytes_per_block, cudaDevAttrMaxSharedMemoryPerBlockOptin},
-      {&clusters, cudaDevAttrClusterLaunch},
-      {&l2_bytes, cudaDevAttrL2CacheSize}};
+      {&clusters, cudaDevAttrClusterLaunch}};
   for (const auto& [answer, question] : questions) {
     JS_TRY(cudaDeviceGetAttribute(answer, question, device));
   }
-  facts.l2_bytes = l2_bytes;
+
   facts.max_cluster_blocks = 1;
 
   // Code built for an older GPU runs on a newer one, but has no cluster instructions.

@@ -5,8 +5,6 @@
 namespace jax_softmax::cuda {
 namespace {
 
-constexpr int kOnlineThreads = 256;
-
 Variant variant_for(const Options& options) {
   if (!options.any()) return Variant::kPlain;
   const bool is_masked = options.softcap == 0 && !options.bias.data &&
@@ -18,7 +16,7 @@ Variant variant_for(const Options& options) {
 Plan plan_forced(const Call& call, Schedule schedule) {
   switch (schedule) {
     case Schedule::kOnline:
-      return plan_online(call, kOnlineThreads, "It was asked for.");
+      return plan_online(call, kUsualThreads, "It was asked for.");
     case Schedule::kSpan:
       return plan_span(call);
     case Schedule::kWarp:
@@ -113,7 +111,11 @@ Plan plan_rows(const Problem& problem, const Request& request, const DeviceFacts
   const Call call(problem, request, device);
   if (request.block_size) return plan_online(call, request.block_size, "block_size asks for it.");
   if (request.schedule) return plan_forced(call, *request.schedule);
-  if (call.packable) return call.rows.inner > 1 ? plan_other_axis(call) : plan_last_axis(call);
+  if (call.packable) {
+    if (call.rows.inner > 1) return plan_other_axis(call);
+    const Plan plan = plan_in_registers(call);
+    return plan.refusal ? plan_in_shared_memory(call) : plan;
+  }
   const int64_t threads = ceil_power_of_two(std::min<int64_t>(call.rows.width / 8, 1024));
   return plan_online(call, std::max<int>(threads, kWarpSize),
                      "The strides or the alignment rule out 16-byte accesses.");

@@ -19,7 +19,6 @@ struct DeviceFacts {
   int shared_bytes_per_multiprocessor = 228 * 1024;
   int shared_bytes_per_block = 227 * 1024;
   int max_cluster_blocks = 16;  // 1 on a GPU without clusters.
-  int64_t l2_bytes = 50 << 20;
 };
 
 enum class Schedule : int32_t {

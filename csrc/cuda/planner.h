@@ -1,4 +1,4 @@
-// What the planners of rows and of columns both know about a call.
+// What all the planners know about a call. Sizes in bytes are of input, counting the cotangent.
 #pragma once
 
 #include "cuda/geometry.h"
@@ -6,7 +6,11 @@
 namespace jax_softmax::cuda {
 
 inline constexpr int kKB = 1024;
-// Of input, for each block that shares a row. Five or more blocks then fit a multiprocessor of
+inline constexpr int kLineBytes = 128;
+inline constexpr int kUsualThreads = 256;
+// Every group of multiprocessors can hold a cluster of this size, but not each a larger one.
+inline constexpr int kPortableCluster = 8;
+// For each block that shares a row. Five or more blocks then fit a multiprocessor of
 // Hopper, and some are loading while others compute.
 inline constexpr int kPartBytes = 40 * kKB;
 // A cluster whose parts are larger idles memory for longer than other schedules do.
@@ -16,6 +20,8 @@ inline constexpr int kSmallestPart = 8 * kKB;
 // For work that streams through shared memory.
 inline constexpr int kRoundBytes = 32 * kKB;
 
+inline constexpr char kNeedsLastAxis[] =
+    "this schedule needs the last axis, contiguous and aligned";
 inline constexpr char kNeedsSharing[] =
     "this schedule needs clusters, or scratch, that this call does not have";
 
@@ -49,6 +55,22 @@ struct Call {
 
   Plan start(Schedule schedule, int pack_entries, const char* reason) const;
 
+  // Of rows along the last axis.
+  int64_t row_packs() const { return std::max<int64_t>(rows.width / pack, 1); }
+  int64_t bytes_of(int64_t packs) const { return packs * kPackBytes * inputs; }
+  int64_t row_bytes() const { return bytes_of(row_packs()); }
+  bool is_ragged() const {
+    return rows.width % pack || (rows.outer > 1 && rows.values.outer_stride % pack);
+  }
+  bool has_very_few_rows() const {
+    return rows.outer * kLargestCluster * 2 <= device.multiprocessors;
+  }
+
+  // Aligning packs to lines needs a thread for each loose entry.
+  int granule_for(int lanes) const {
+    return std::min<int>(floor_power_of_two(lanes / 2), kLineBytes / size);
+  }
+
   // What each block may use if a multiprocessor is to hold that many.
   int shared_bytes_for(int blocks) const;
 
@@ -67,7 +89,9 @@ Plan plan_block_cluster(const Call& call);
 Plan plan_staged(const Call& call, Schedule schedule);
 Plan plan_columns(const Call& call, Schedule schedule);
 
-Plan plan_last_axis(const Call& call);
+// Each chooses among its schedules. Only the first refuses, for rows that suit none.
+Plan plan_in_registers(const Call& call);
+Plan plan_in_shared_memory(const Call& call);
 Plan plan_other_axis(const Call& call);
 
 }  // namespace jax_softmax::cuda

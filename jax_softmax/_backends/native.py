@@ -160,7 +160,7 @@ def _call(kernel: RowKernel, operands: Arrays, placement: Placement) -> Arrays:
         move, layout = jnp.moveaxis, (*range(axis), len(batch), *range(axis, len(batch)))
         can_shard = True
     else:
-        move, layout = _move_in_shape_only, tuple(range(values.ndim))
+        move, layout = move_in_shape_only, tuple(range(values.ndim))
         can_shard = axis == len(batch) and all(a.shape[:-1] == batch for a in arrays.values())
     results = custom_call(
         TARGET,
@@ -181,7 +181,7 @@ def _call(kernel: RowKernel, operands: Arrays, placement: Placement) -> Arrays:
     return {name: move(named[name], len(batch), axis) for name in kernel.outputs}
 
 
-def _move_in_shape_only(array: jax.Array, source: int, destination: int) -> jax.Array:
+def move_in_shape_only(array: jax.Array, source: int, destination: int) -> jax.Array:
     shape = list(array.shape)
     shape.insert(destination, shape.pop(source))
     return array.reshape(shape)

@@ -1,5 +1,4 @@
-// The staged, cluster, split and two_pass schedules: each block keeps its part of a row in shared
-// memory.
+// The staged, cluster and split schedules: each block keeps its part of a row in shared memory.
 //
 // A part that does not fit goes through in rounds. The second pass walks them backwards, so the
 // last round is still on the chip and the ones before it are the likeliest to be in L2.

@@ -39,7 +39,7 @@ void choose_pack_and_lanes(const Call& call, Plan& plan) {
   plan.pack = may_pack && rows.inner % call.pack == 0 ? call.pack : 1;
   // As many lanes as let a tile stay small, but enough that a line of it is 128 bytes.
   const int64_t lane_bytes = rows.width * slot_bytes(plan.pack) * call.inputs;
-  int fewest_lanes = 128 / slot_bytes(plan.pack);
+  int fewest_lanes = kLineBytes / slot_bytes(plan.pack);
   const int64_t cluster_room = call.device.max_cluster_blocks * kLargestClusterPart;
   if (rows.phase == Phase::kFinish) {
     fewest_lanes = kWarpSize;  // Nothing has to fit, and longer runs suit memory.
@@ -99,7 +99,7 @@ Plan plan_columns(const Call& call, Schedule schedule) {
   // A thread pays for the merge once for each row of its pack, so it takes many lines.
   const int thread_bytes = plan.pack > 1 ? 160 : 96 * call.inputs;
   const int threads = std::clamp<int64_t>(
-      floor_power_of_two(round_lines * tile.line_bytes / thread_bytes), kWarpSize, 256);
+      floor_power_of_two(round_lines * tile.line_bytes / thread_bytes), kWarpSize, kUsualThreads);
   const int fewest_threads = schedule == Schedule::kColumnsCluster ? tile.rows : 1;
   const int depth = std::max(threads / plan.lanes, ceil_div(fewest_threads, plan.lanes));
   plan.threads = plan.lanes * depth;
