@@ -20,6 +20,11 @@ constexpr int64_t kFreeScratchBytes = 1 << 20;
 
 bool is_empty(const Rows& rows) { return rows.count() == 0 || rows.width == 0; }
 
+// In entries of the plain gradient, which is the cheapest work.
+int64_t cost_of(const Rows& rows, const Plan& plan) {
+  return rows.count() * rows.width * (plan.plain_grad ? 1 : 2);
+}
+
 // Returns false, with nothing done, when the branches' summaries would take too much memory.
 bool try_sharing_groups(const Problem& problem, const Plan& plan, const RowKernels& kernels,
                         const Workers& workers) {
@@ -33,7 +38,7 @@ bool try_sharing_groups(const Problem& problem, const Plan& plan, const RowKerne
   if (!scratch) return false;
 
   const auto on_every_branch = [&](auto kernel) {
-    parallel_for(workers, count, entries / count, [&](Range range) {
+    parallel_for(workers, count, cost_of(rows, plan) / count, [&](Range range) {
       for (int64_t i = range.begin; i < range.end; ++i) {
         const int64_t group = i / branches;
         float* summaries = &scratch[group * branches * summary_floats];
@@ -76,7 +81,7 @@ void launch_rows(const Problem& problem, const Workers& workers) {
   const bool few_long_groups = !plan.resident && plan.chunks > 1 && workers.threads > 1 &&
                                plan.groups < kMinGroupsPerThread * workers.threads;
   if (few_long_groups && try_sharing_groups(problem, plan, kernels, workers)) return;
-  parallel_for(workers, plan.groups, problem.rows.count() * problem.rows.width / plan.groups,
+  parallel_for(workers, plan.groups, cost_of(rows, plan) / plan.groups,
                [&](Range groups) { kernels.run_groups(problem, plan, groups); });
 }
 

@@ -17,7 +17,7 @@ namespace jax_softmax::cpu {
 namespace {
 
 // Less than this is done before a sleeping thread has woken.
-constexpr int64_t kMinEntriesPerThread = 3 << 14;
+constexpr int64_t kMinEntriesPerThread = 1 << 16;
 constexpr int64_t kMinEntriesPerTask = 1 << 14;
 // Several, so that a thread that starts late or loses its core does not hold up the rest.
 constexpr int64_t kTasksPerThread = 16;

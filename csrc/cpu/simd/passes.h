@@ -41,15 +41,19 @@ class Passes {
   }
 
   JS_NOINLINE void summarise(Summaries* result) const {
+    const View first(tile_);
     if constexpr (kRowPerLane) {
-      for (int s = 0; s < strands_; ++s) store(references_ + s * kLanes, peak(s));
-      for (int s = 0; s < strands_; ++s) result[s] = sum(s, load(references_ + s * kLanes));
+      for (int s = 0; s < strands_; ++s) store(references_ + s * kLanes, peak(first.strand(s)));
+      for (int s = 0; s < strands_; ++s)
+        result[s] = sum(first.strand(s), s, load(references_ + s * kLanes));
     } else {
       Floats fields[field_count(Op::kFields)][kLanes];
-      for (int s = 0; s < strands_; ++s) fields[0][s] = peak(s);
+      for (int s = 0; s < strands_; ++s) fields[0][s] = peak(first.strand(s));
       store(references_, kIsExponential ? fold_each(fields[0], strands_, M::max) : splat(0));
       for (int s = 0; s < strands_; ++s) {
-        sum(s, splat(references_[s])).for_each_field([&](int f, Floats v) { fields[f][s] = v; });
+        sum(first.strand(s), s, splat(references_[s])).for_each_field([&](int f, Floats v) {
+          fields[f][s] = v;
+        });
       }
       *result = Summaries::up_to(load(references_));
       result->for_each_field([&](int f, Floats& field) {
@@ -62,13 +66,15 @@ class Passes {
   // kSummarised says that the tile is as `summarise` left it.
   template <bool kSummarised>
   JS_NOINLINE void finish(const Summaries* rows, const LossCotangents<M>* cotangents) const {
+    const View first(tile_);
     for (int v = 0; v < (kRowPerLane ? strands_ : 1); ++v) {
       const Floats reference = kSummarised ? load(references_ + v * kLanes) : rows[v].max;
       const Finisher finisher = {{rows[v], reference, cotangents[v]}, reference};
       if constexpr (kRowPerLane) {
-        finish_strand<kSummarised>(v, finisher);
+        finish_strand<kSummarised>(first.strand(v), v, finisher);
       } else {
-        for (int s = 0; s < strands_; ++s) finish_strand<kSummarised>(s, spread_lane(finisher, s));
+        for (int s = 0; s < strands_; ++s)
+          finish_strand<kSummarised>(first.strand(s), s, spread_lane(finisher, s));
       }
     }
   }
@@ -136,8 +142,8 @@ class Passes {
   template <class Visit>
   JS_INLINE void for_each_step(const View& view, int s, int begin, int end, Visit visit) const {
     const Ints labels = kHasLabels ? lanes_of<kRowPerLane>(labels_, s) : Ints{};
-    const int width = tile_.columns;
-    float* const weights = tile_.data + view.offset;
+    const int width = view.columns;
+    float* const weights = view.tile_data + view.offset;
     const auto step = [&](int64_t slot, int64_t at, Ints columns, Ints is_new) JS_INLINE_LAMBDA {
       Entry<M> entry = {value_of(view, at), splat(0),      splat(1), ~Ints{},
                         columns == labels,  view.value(at)};
@@ -163,12 +169,11 @@ class Passes {
     }
   }
 
-  JS_INLINE Floats peak(int s) const {
+  JS_INLINE Floats peak(const View& view) const {
     Floats even = Summaries::empty().max, odd = even;
     if constexpr (!kIsExponential) return even;
-    const View view(tile_, s);
     if (view.count == 0) return even;
-    const int64_t last = View::kIsDirect ? tile_.columns - kLanes : (view.count - 1) * view.step;
+    const int64_t last = View::kIsDirect ? view.columns - kLanes : (view.count - 1) * view.step;
     int64_t at = 0;
     for (; at + view.step < last; at += 2 * view.step) {
       even = M::max(even, value_of(view, at));
@@ -179,8 +184,7 @@ class Passes {
     return Summaries::up_to(M::max(even, odd)).max;
   }
 
-  JS_INLINE Summaries sum(int s, Floats max) const {
-    const View view(tile_, s);
+  JS_INLINE Summaries sum(const View& view, int s, Floats max) const {
     Lookaheads ahead = ahead_.for_strand(s);
     const Summaries empty = {max, splat(0), splat(0), splat(0)};
     Summaries total = empty;
@@ -196,6 +200,7 @@ class Passes {
         Op::add(run, step.entry, M::select(step.is_new, weight, splat(0)));
       };
       for_each_step(view, s, begin, lesser(begin + kAdditionsPerRun, view.count), add);
+      if (view.count <= kAdditionsPerRun) return run;
       // Kahan's summation: beside one dominant weight, a whole run can round away.
       const Floats before = total.exp_sum;
       run.exp_sum += carry;
@@ -206,8 +211,7 @@ class Passes {
   }
 
   template <bool kSummarised>
-  JS_INLINE void finish_strand(int s, const Finisher finisher) const {
-    const View view(tile_, s);
+  JS_INLINE void finish_strand(const View& view, int s, const Finisher finisher) const {
     Lookaheads ahead = ahead_.for_strand(s);
     for_each_step(view, s, 0, view.count, [&](const Step& step) JS_INLINE_LAMBDA {
       if constexpr (!kSummarised) ahead.fetch_next();

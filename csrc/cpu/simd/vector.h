@@ -133,11 +133,24 @@ JS_INLINE Pair zip(Floats a, Floats b) { return zip(a, b, EachLane{}); }
 // Overwrites `vectors`.
 template <class Combine>
 JS_INLINE Floats fold_each(Floats* vectors, int count, Combine combine) {
-  for (int width = kLanes; width > 1; width /= 2, count = ceil_div(count, 2)) {
-    for (int i = 0; i < count; i += 2) {
-      const Pair lanes = unzip(vectors[i], vectors[lesser(i + 1, count - 1)]);
-      vectors[i / 2] = combine(lanes.first, lanes.second);
+  const auto fold = [&](Floats a, Floats b) JS_INLINE_LAMBDA {
+    const Pair lanes = unzip(a, b);
+    return combine(lanes.first, lanes.second);
+  };
+  if (count == kLanes) {  // The usual count, which unrolled stays in registers.
+    Floats folded[kLanes / 2];
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) folded[i] = fold(vectors[2 * i], vectors[2 * i + 1]);
+#pragma GCC unroll 4
+    for (int left = kLanes / 4; left > 0; left /= 2) {
+#pragma GCC unroll 4
+      for (int i = 0; i < left; ++i) folded[i] = fold(folded[2 * i], folded[2 * i + 1]);
     }
+    return folded[0];
+  }
+  for (int width = kLanes; width > 1; width /= 2, count = ceil_div(count, 2)) {
+    for (int i = 0; i < count; i += 2)
+      vectors[i / 2] = fold(vectors[i], vectors[lesser(i + 1, count - 1)]);
   }
   return vectors[0];
 }

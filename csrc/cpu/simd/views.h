@@ -1,6 +1,7 @@
 // How the passes reach a strand's entries: in the tile's arrays, or where they lie in memory.
 //
-// A view has `count` vectors, which lie `step` apart from position 0.
+// A view has `count` vectors, which lie `step` apart from position 0. It copies what it needs of
+// the tile, since after any store the compiler would read the tile again.
 #pragma once
 
 #include "cpu/simd/storage.h"
@@ -13,10 +14,18 @@ template <bool kByLane, bool kWithMask>
 struct StagedView : Strand {
   static constexpr bool kRowPerLane = kByLane, kHasMask = kWithMask, kIsDirect = false;
 
-  JS_INLINE StagedView(const Tile& tile, int index)
+  float* const tile_data;
+  const int columns;
+
+  JS_INLINE explicit StagedView(const Tile& tile, int index = 0)
       : Strand(tile.strand<kRowPerLane>(index)),
+        tile_data(tile.data),
+        columns(tile.columns),
+        tile_(tile),
         values_(tile.data + offset),
         layout_(tile.group.plan.layout) {}
+
+  JS_INLINE StagedView strand(int index) const { return StagedView(tile_, index); }
 
   JS_INLINE Floats value(int64_t at) const { return load(values_ + at); }
   JS_INLINE Floats cotangent(int64_t at) const { return load(values_ + layout_.cotangent + at); }
@@ -25,6 +34,7 @@ struct StagedView : Strand {
   JS_INLINE void put(int64_t at, Floats result) const { store(values_ + at, result); }
 
  private:
+  const Tile& tile_;
   float* const values_;
   const TileLayout layout_;
 };
@@ -34,24 +44,50 @@ template <class Format>
 struct DirectView : Strand {
   static constexpr bool kRowPerLane = false, kHasMask = false, kIsDirect = true;
 
-  JS_INLINE DirectView(const Tile& tile, int index)
-      : Strand{index * tile.pitch, kLanes, tile.pitch / kLanes, lane_numbers(), kLanes},
-        values_(start_of(tile, index, tile.group.problem.rows.values)),
-        cotangents_(start_of(tile, index, tile.group.problem.rows.cotangent)),
-        out_(start_of(tile, index, tile.group.problem.rows.out)) {}
+  float* const tile_data;
+  const int columns;
 
-  JS_INLINE Floats value(int64_t at) const { return read_vector<Format>(values_ + at); }
-  JS_INLINE Floats cotangent(int64_t at) const { return read_vector<Format>(cotangents_ + at); }
-  JS_INLINE void put(int64_t at, Floats result) const { write_vector<Format>(out_ + at, result); }
+  JS_INLINE explicit DirectView(const Tile& tile)
+      : Strand{0, kLanes, tile.pitch / kLanes, lane_numbers(), kLanes},
+        tile_data(tile.data),
+        columns(tile.columns),
+        values_(tile, tile.group.problem.rows.values),
+        cotangents_(tile, tile.group.problem.rows.cotangent),
+        out_(tile, tile.group.problem.rows.out) {}
 
- private:
-  static JS_INLINE ElementOf<Format>* start_of(const Tile& tile, int index, const Array& array) {
-    if (!array.data) return nullptr;
-    return static_cast<ElementOf<Format>*>(array.data) +
-           ((tile.group.first_slab + index) * array.outer_stride + tile.first_column);
+  // Of the first strand's view.
+  JS_INLINE DirectView strand(int index) const {
+    DirectView view = *this;
+    view.offset = index * count * kLanes;
+    view.values_.move(index);
+    view.cotangents_.move(index);
+    view.out_.move(index);
+    return view;
   }
 
-  ElementOf<Format>*const values_, *const cotangents_, *const out_;
+  JS_INLINE Floats value(int64_t at) const { return read_vector<Format>(values_.start + at); }
+  JS_INLINE Floats cotangent(int64_t at) const {
+    return read_vector<Format>(cotangents_.start + at);
+  }
+  JS_INLINE void put(int64_t at, Floats result) const {
+    write_vector<Format>(out_.start + at, result);
+  }
+
+ private:
+  // Null, with no stride, for an absent array.
+  struct Run {
+    ElementOf<Format>* start;
+    int64_t stride;
+
+    JS_INLINE Run(const Tile& tile, const Array& array)
+        : start(static_cast<ElementOf<Format>*>(array.data)),
+          stride(start ? array.outer_stride : 0) {
+      if (start) start += tile.group.first_slab * stride + tile.first_column;
+    }
+    JS_INLINE void move(int rows) { start += rows * stride; }
+  };
+
+  Run values_, cotangents_, out_;
 };
 
 template <class View>
