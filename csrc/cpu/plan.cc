@@ -135,7 +135,7 @@ Plan plan_plain_grad(const Rows& rows, int lanes) {
   }
   plan.chunks = std::max<int64_t>(rows.width / plan.chunk_columns, 1);
   plan.branch_chunks = chunks_per_branch(plan.chunks);
-  plan.resident = rows.width * plan.group_rows <= kPoolFloats;
+  plan.resident = rows.width * plan.group_rows <= kCachedEntries;
   plan.streams = should_stream(rows, plan);
   return plan;
 }

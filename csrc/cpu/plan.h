@@ -11,8 +11,10 @@ namespace jax_softmax::cpu {
 
 inline constexpr int kTileFloats = 4096;
 inline constexpr int kMaxGroupRows = 512;
-// A thread's stack space for tiles: 65536 entries and their chunks' maxima.
-inline constexpr int kPoolFloats = 66 * 1024;
+// A thread's stack space for tiles: 163840 entries, a large vocabulary, and their chunks' maxima.
+inline constexpr int kPoolFloats = 166 * 1024;
+// So many entries of each of the plain gradient's inputs stay in L2 between its passes.
+inline constexpr int kCachedEntries = 64 * 1024;
 // A group with more rows than this has only one chunk.
 inline constexpr int kMaxChunkedRows = 128;
 

@@ -105,9 +105,9 @@ void check_shapes(Tally& tally) {
   check_shape(1, 41, 300, random, tally);
   // Threads that take a group each, then threads that share one.
   check_shape(140, 999, 1, random, tally);
-  check_shape(1, 140001, 1, random, tally);
-  check_shape(1, 45001, 3, random, tally);
-  check_shape(1, 1100, 130, random, tally);
+  check_shape(1, 180001, 1, random, tally);
+  check_shape(1, 60001, 3, random, tally);
+  check_shape(1, 1400, 130, random, tally);
 }
 
 // The kind of store follows the result's alignment, which must change no bit, even of a NaN.

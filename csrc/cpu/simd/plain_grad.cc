@@ -174,7 +174,7 @@ class AlongRows {
   // The aligned packs that lie wholly within `entries`.
   static JS_INLINE void finish_aligned(const Arrays<Format> arrays, Range entries, float total) {
     const P totals = totals_of(total, 0, total);
-    const int64_t ahead = lesser<int64_t>(entries.size(), kPoolFloats);
+    const int64_t ahead = lesser<int64_t>(entries.size(), kCachedEntries);
     int64_t at = entries.begin + (-arrays.misalignment(entries.begin) & (P::kSize - 1));
     for (; at + P::kSize <= entries.end; at += P::kSize) {
       arrays.template finish<kStreams>(at, totals);
