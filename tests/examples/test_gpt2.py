@@ -112,7 +112,9 @@ def test_generate_refuses(length, count, options, message):
 @pytest.mark.backends("cpu", "cuda")
 def test_the_command_line_with_random_weights(backend, monkeypatch, capsys):
     monkeypatch.setattr(gpt2, "Config", lambda: dataclasses.replace(TINY, layers=1))
-    gpt2.main(["abc", "--random-weights", "--tokens=2", "--train-steps=1", "--dtype=bfloat16"])
+    # On AVX2, jaxlib 0.12.1 aborts on this tiny model's bfloat16 transposes, even with --stock.
+    dtype = "bfloat16" if backend == "cuda" else "float32"
+    gpt2.main(["abc", "--random-weights", "--tokens=2", "--train-steps=1", f"--dtype={dtype}"])
     step, heading, *likeliest, tokens = capsys.readouterr().out.splitlines()
     assert float(step.split()[-1]) == pytest.approx(np.log(TINY.vocabulary), rel=0.05)
     assert (heading, len(likeliest)) == ("Likeliest next tokens:", 5)
