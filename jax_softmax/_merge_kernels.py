@@ -9,8 +9,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jax_softmax._backends.custom_call import Layout, custom_call
-from jax_softmax._backends.native import move_in_shape_only
+from jax_softmax._backends.custom_call import Layout, MovedAxis, custom_call
 from jax_softmax._mesh import Arrays, Placement, Types
 from jax_softmax._primitive import Kernel
 
@@ -110,22 +109,20 @@ def _call(
         return kernel.define(operands)
     batch_rank = operands["partials"].ndim - 2
     can_shard = placement.auto_devices > 1
-    move = jnp.moveaxis if can_shard else move_in_shape_only
+    partitions = MovedAxis(in_memory=0, in_shape=batch_rank, transposes=can_shard)
 
     def to_handler(name: str, array: jax.Array) -> jax.Array:
         if name not in _INPUTS:
             return array
-        return move(jnp.moveaxis(array, merge.axis, 0), 0, batch_rank)
+        return partitions.to_handler(jnp.moveaxis(array, merge.axis, 0))
 
     def from_handler(name: str, array: jax.Array) -> jax.Array:
         if name not in _INPUTS:
             return array
-        return jnp.moveaxis(move(array, batch_rank, 0), 0, merge.axis)
+        return jnp.moveaxis(partitions.from_handler(array), 0, merge.axis)
 
     def layout(name: str, rank: int) -> Layout:
-        if name not in _INPUTS or not can_shard:
-            return tuple(range(rank))
-        return (batch_rank, *range(batch_rank), *range(batch_rank + 1, rank))
+        return partitions.layout(rank) if name in _INPUTS else tuple(range(rank))
 
     def defined_results(operands: Arrays) -> Arrays:
         return {name: to_handler(name, array) for name, array in kernel.define(operands).items()}

@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
@@ -12,6 +13,39 @@ from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
 Layout = tuple[int, ...]  # Logical axes, from the slowest in memory to the fastest.
+
+
+class MovedAxis(NamedTuple):
+    """An axis that a handler wants at `in_shape`, while in memory it stays at `in_memory`.
+
+    A transpose and a layout say that so that XLA can shard the call, but XLA:CPU then copies the
+    result. A reshape moves nothing anywhere, but must not be sharded.
+    """
+
+    in_memory: int
+    in_shape: int
+    transposes: bool
+
+    def to_handler(self, array: jax.Array) -> jax.Array:
+        return self._move(array, self.in_memory, self.in_shape)
+
+    def from_handler(self, array: jax.Array) -> jax.Array:
+        return self._move(array, self.in_shape, self.in_memory)
+
+    def layout(self, rank: int) -> Layout:
+        axes = tuple(range(rank))
+        return _moved(axes, self.in_shape, self.in_memory) if self.transposes else axes
+
+    def _move(self, array: jax.Array, source: int, destination: int) -> jax.Array:
+        if self.transposes:
+            return jnp.moveaxis(array, source, destination)
+        return array.reshape(_moved(array.shape, source, destination))
+
+
+def _moved(items: Sequence[int], source: int, destination: int) -> tuple[int, ...]:
+    result = list(items)
+    result.insert(destination, result.pop(source))
+    return tuple(result)
 
 
 def custom_call(

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -18,7 +17,7 @@ import numpy as np
 from jax_softmax import _extension
 from jax_softmax._axes import extents, with_one_axis, without
 from jax_softmax._backends import choice, xla
-from jax_softmax._backends.custom_call import custom_call
+from jax_softmax._backends.custom_call import MovedAxis, custom_call
 from jax_softmax._mesh import Arrays, Placement, Types
 from jax_softmax._summary import merge_across_devices, merge_along
 
@@ -151,20 +150,16 @@ def _call(kernel: RowKernel, operands: Arrays, placement: Placement) -> Arrays:
     if words != 0:
         types.append(jax.ShapeDtypeStruct((*batch, words), jnp.float32))
 
-    # The handlers want the reduced axis last in shape, and in its own place in memory. A transpose
-    # and a layout say that so that XLA can shard it, but XLA:CPU then copies the result. A reshape
-    # moves nothing anywhere. It must not be sharded, which can happen even to a program for one
-    # device, once exported; nor must a broadcast operand with a single copy.
-    move: Callable[..., jax.Array]
-    if devices > 1:
-        move, layout = jnp.moveaxis, (*range(axis), len(batch), *range(axis, len(batch)))
-        can_shard = True
-    else:
-        move, layout = move_in_shape_only, tuple(range(values.ndim))
-        can_shard = axis == len(batch) and all(a.shape[:-1] == batch for a in arrays.values())
+    reduced = MovedAxis(in_memory=axis, in_shape=len(batch), transposes=devices > 1)
+    layout = reduced.layout(values.ndim)
+    # Even a program for one device can be sharded, once exported. A reshape must not be, nor must
+    # a broadcast operand with a single copy.
+    can_shard = reduced.transposes or (
+        axis == len(batch) and all(a.shape[:-1] == batch for a in arrays.values())
+    )
     results = custom_call(
         TARGET,
-        [move(array, axis, len(batch)) for array in arrays.values()],
+        [reduced.to_handler(array) for array in arrays.values()],
         types,
         batch_rank=len(batch) if can_shard else 0,
         operand_layouts=[layout] * len(arrays),
@@ -178,13 +173,7 @@ def _call(kernel: RowKernel, operands: Arrays, placement: Placement) -> Arrays:
         schedule=kernel.schedule,
     )
     named = dict(zip(outputs, results, strict=False))
-    return {name: move(named[name], len(batch), axis) for name in kernel.outputs}
-
-
-def move_in_shape_only(array: jax.Array, source: int, destination: int) -> jax.Array:
-    shape = list(array.shape)
-    shape.insert(destination, shape.pop(source))
-    return array.reshape(shape)
+    return {name: reduced.from_handler(named[name]) for name in kernel.outputs}
 
 
 def _absent_loss_operands(kernel: RowKernel, rank: int) -> Arrays:
