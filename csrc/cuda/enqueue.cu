@@ -25,7 +25,6 @@ cudaError_t ask_driver(int device, DeviceFacts& facts) {
   }
 
   facts.max_cluster_blocks = 1;
-
   // Code built for an older GPU runs on a newer one, but has no cluster instructions.
   cudaFuncAttributes built;
   JS_TRY(cudaFuncGetAttributes(&built, probe_kernel));

@@ -43,7 +43,6 @@ inline Meeting meeting_of(const Rows& rows, const Plan& plan) {
     case Schedule::kColumnsCluster:
       return Meeting::kCluster;
     case Schedule::kSplit:
-
       return Meeting::kScratch;
     default:
       return Meeting::kNone;

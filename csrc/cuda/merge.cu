@@ -164,7 +164,7 @@ cudaError_t launch_planned(const MergeProblem& problem, const MergePlan& plan,
                   dim3(plan.cells, plan.groups),
                   plan.groups > 1 ? warps * plan.cells * (plan.pack + 2) * 4 : 0};
   if (grid.blocks > kMaxBlocks) return cudaErrorInvalidConfiguration;
-  const auto start = [&](auto base, auto format) {
+  return visit_merge<4>(in, plan.pack, [&](auto base, auto format) {
     using B = decltype(base);
     using Format = decltype(format);
     if (in.depth == 0) return enqueue(lse_kernel<B>, {in.rows, dim3(kWarpSize)}, stream, problem);
@@ -176,15 +176,7 @@ cudaError_t launch_planned(const MergeProblem& problem, const MergePlan& plan,
                         : plan.slots == 4 ? merge_kernel<B, Format, 4>
                                           : merge_kernel<B, Format, 8>;
     return enqueue(kernel, grid, stream, problem, Divisor(in.depth));
-  };
-  if (plan.pack == 4 && in.dtype != DType::kFloat32) {
-    return visit_base(in, [&](auto base) {
-      if (in.dtype == DType::kFloat16)
-        return start(base, Typed<Variant::kPlain, DType::kFloat16, 4>{});
-      return start(base, Typed<Variant::kPlain, DType::kBFloat16, 4>{});
-    });
-  }
-  return visit_merge(in, plan.pack, start);
+  });
 }
 
 }  // namespace jax_softmax::cuda

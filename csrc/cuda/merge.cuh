@@ -12,19 +12,16 @@ cudaError_t launch_planned(const MergeProblem& problem, const MergePlan& plan, c
 cudaError_t launch_planned(const MergeGradProblem& problem, const MergePlan& plan,
                            cudaStream_t stream);
 
-// Calls visit(B{}).
-template <class Visit>
-cudaError_t visit_base(const Partitions& in, Visit visit) {
-  return in.base2 ? visit(Base2<Math>{}) : visit(BaseE<Math>{});
-}
-
-// Calls visit(B{}, Format{}), for packs of 16 bytes or of one entry.
-template <class Visit>
+// Calls visit(B{}, Format{}), for packs of one entry or of 16 bytes, or of kSmallPack entries.
+template <int kSmallPack = 8, class Visit>
 cudaError_t visit_merge(const Partitions& in, int pack, Visit visit) {
-  return visit_base(in, [&](auto base) {
-    if (pack == 1) return visit(base, General<1>{});
-    return visit_typed<Variant::kPlain>(in.dtype, [&](auto format) { return visit(base, format); });
-  });
+  const auto in_base = [&](auto base) {
+    const auto with = [&](auto format) { return visit(base, format); };
+    if (pack == 1) return with(General<1>{});
+    if (pack == kSmallPack) return visit_typed<Variant::kPlain, kSmallPack>(in.dtype, with);
+    return visit_typed<Variant::kPlain>(in.dtype, with);
+  };
+  return in.base2 ? in_base(Base2<Math>{}) : in_base(BaseE<Math>{});
 }
 
 // Over all partitions, by a whole block.

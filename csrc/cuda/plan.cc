@@ -91,6 +91,11 @@ int64_t Call::most_parts(Schedule schedule) const {
   }
 }
 
+int Call::parts_near(int64_t wanted, Schedule schedule) const {
+  const int64_t fewest = schedule == Schedule::kStaged || schedule == Schedule::kColumns ? 1 : 2;
+  return most_parts(schedule) < fewest ? 0 : std::clamp(wanted, fewest, most_parts(schedule));
+}
+
 // A second block on a multiprocessor keeps memory busy better than a prefetch does.
 int Call::prefetch_distance(const Plan& plan) const {
   if (rows.phase != Phase::kWhole || has_lengths || plan.shared_bytes <= shared_bytes_for(2))

@@ -72,8 +72,6 @@ Plan plan_columns(const Call& call, Schedule schedule) {
   if (rows.inner == 1 || !call.packable) {
     return refusal("this schedule needs aligned arrays, and is not for the last axis");
   }
-  const int fewest_parts = schedule == Schedule::kColumns ? 1 : 2;
-  if (call.most_parts(schedule) < fewest_parts) return refusal(kNeedsSharing);
   Plan plan =
       call.start(schedule, 1,
                  schedule == Schedule::kColumns ? "A block takes a tile of neighbouring rows."
@@ -83,8 +81,8 @@ Plan plan_columns(const Call& call, Schedule schedule) {
   if (schedule == Schedule::kColumnsCluster && tile.rows > kMaxColumnsThreads) {
     return refusal("the tile has more rows than a block has threads to merge them");
   }
-  plan.parts =
-      std::clamp<int64_t>(wanted_parts(call, tile), fewest_parts, call.most_parts(schedule));
+  plan.parts = call.parts_near(wanted_parts(call, tile), schedule);
+  if (!plan.parts) return refusal(kNeedsSharing);
 
   // The table of summaries comes on top of the lines.
   const int most_table_bytes = kMaxColumnsThreads * (plan.pack + 1) * summary_words(rows) * 4;

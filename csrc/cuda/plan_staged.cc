@@ -128,11 +128,9 @@ Plan plan_wide_rows(const Call& call) {
 
 Plan plan_staged(const Call& call, Schedule schedule) {
   if (!call.packable || call.rows.inner > 1) return refusal(kNeedsLastAxis);
-  const int fewest_parts = schedule == Schedule::kStaged ? 1 : 2;
-  if (call.most_parts(schedule) < fewest_parts) return refusal(kNeedsSharing);
   Plan plan = call.start(schedule, call.pack, staged_reason(schedule));
-  plan.parts =
-      std::clamp<int64_t>(wanted_parts(call, schedule), fewest_parts, call.most_parts(schedule));
+  plan.parts = call.parts_near(wanted_parts(call, schedule), schedule);
+  if (!plan.parts) return refusal(kNeedsSharing);
 
   const int64_t bytes = part_bytes(call, plan.parts);
   const bool keeps_part = call.rows.phase == Phase::kWhole && schedule != Schedule::kTwoPass;

@@ -77,6 +77,9 @@ struct Call {
   // How many blocks may share a row under `schedule`.
   int64_t most_parts(Schedule schedule) const;
 
+  // The count nearest to `wanted` that `schedule` can run, or 0 if its blocks cannot share a row.
+  int parts_near(int64_t wanted, Schedule schedule) const;
+
   // For Plan::ahead, once the rest of the plan is set.
   int prefetch_distance(const Plan& plan) const;
 };

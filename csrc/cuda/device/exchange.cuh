@@ -26,6 +26,9 @@ struct Sharing {
   Meeting meeting;
   int parts;
   Divisor by_parts;
+
+  Sharing(const Rows& rows, const Plan& plan)
+      : meeting(meeting_of(rows, plan)), parts(plan.parts), by_parts(plan.parts) {}
 };
 
 // A block's first item. Finishing goes backwards, since L2 holds the end of what was summarised.

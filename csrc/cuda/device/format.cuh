@@ -1,6 +1,7 @@
 // What a kernel knows at compile time of its arrays. `N` is the entries in a pack.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "cuda/plan.h"
@@ -38,10 +39,10 @@ struct General : FormatBase<Variant::kGeneral, N> {
   static JS_INLINE DType dtype(DType given) { return given; }
 };
 
-// Calls visit(Typed{}), with packs of 16 bytes, or else of one entry.
-template <Variant kVariant, bool kPacked = true, class Visit>
+// Calls visit(Typed{}), with packs of 16 bytes unless that is more than kMostEntries.
+template <Variant kVariant, int kMostEntries = 8, class Visit>
 auto visit_typed(DType dtype, Visit visit) {
-  constexpr int kWide = kPacked ? 4 : 1, kNarrow = kPacked ? 8 : 1;
+  constexpr int kWide = std::min(kMostEntries, 4), kNarrow = kMostEntries;
   if (dtype == DType::kFloat32) return visit(Typed<kVariant, DType::kFloat32, kWide>{});
   if (dtype == DType::kFloat16) return visit(Typed<kVariant, DType::kFloat16, kNarrow>{});
   return visit(Typed<kVariant, DType::kBFloat16, kNarrow>{});

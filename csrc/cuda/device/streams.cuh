@@ -120,4 +120,16 @@ class Stage {
   Slot* cotangent_;
 };
 
+// The second pass over a part that goes through a stage in rounds. It walks them backwards: the
+// last is still on the chip, and the ones before it are the likeliest to be in L2.
+template <class RoundAt, class... Finish>
+__device__ __forceinline__ void write_rounds(int64_t begin, int64_t last, int step,
+                                             RoundAt round_at, const Finish&... finish) {
+  for (int64_t first = last; first >= begin; first -= step) {
+    const auto round = round_at(first);
+    if (first != last) round.start_fill();
+    round.write(finish...);
+  }
+}
+
 }  // namespace jax_softmax::cuda

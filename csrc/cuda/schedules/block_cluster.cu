@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(max_block_cluster_threads(Format::kVariant))
 cudaError_t launch_block_cluster(const Launch& launch) {
   const Rows& rows = launch.problem.rows;
   const Plan& plan = launch.plan;
-  const Sharing sharing{meeting_of(rows, plan), plan.parts, Divisor(plan.parts)};
+  const Sharing sharing(rows, plan);
   const Grid grid{rows.outer * plan.parts, dim3(plan.threads), 0, sharing.meeting, plan.parts};
   if (grid.blocks > kMaxBlocks) return cudaErrorInvalidConfiguration;
   const int part_packs = packs_in_part(rows.width / plan.pack, plan.parts);

@@ -245,12 +245,8 @@ __global__ void __launch_bounds__(kMaxColumnsThreads, kResidentBlocks<Op, Format
         finishes[i] =
             make_finish<Op>(rows, strip.first_row + index, summaries[i], summaries[i].max);
       });
-      for (bool is_staged = true; first >= begin; first -= geometry.round_lines) {
-        const auto round = round_of(strip, first);
-        if (!is_staged) round.start_fill();
-        is_staged = false;
-        round.write(finishes, summaries);
-      }
+      const auto round_at = [&](int64_t line) { return round_of(strip, line); };
+      write_rounds(begin, first, geometry.round_lines, round_at, finishes, summaries);
     }
     if (sharing.meeting == Meeting::kCluster) exchange.end_item();
   }
@@ -262,7 +258,7 @@ cudaError_t launch_columns(const Launch& launch) {
   const Rows& rows = launch.problem.rows;
   const Plan& plan = launch.plan;
   const ColumnsGeometry geometry(rows, plan);
-  const Sharing sharing{meeting_of(rows, plan), plan.parts, Divisor(plan.parts)};
+  const Sharing sharing(rows, plan);
   const Grid grid{rows.outer * geometry.tiles_across * plan.parts,
                   dim3(plan.lanes, plan.threads / plan.lanes), geometry.shared_bytes,
                   sharing.meeting, plan.parts};

@@ -43,7 +43,7 @@ cudaError_t visit_single(const Launch& launch, Visit visit) {
   return visit_op(launch.problem.rows.op, [&](auto op) {
     const auto with = [&](auto format) { return visit(op, format); };
     if (launch.plan.variant != Variant::kPlain) return with(General<1>{});
-    return visit_typed<Variant::kPlain, false>(launch.problem.rows.values.dtype, with);
+    return visit_typed<Variant::kPlain, 1>(launch.problem.rows.values.dtype, with);
   });
 }
 

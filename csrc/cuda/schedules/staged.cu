@@ -1,7 +1,5 @@
 // The staged, cluster and split schedules: each block keeps its part of a row in shared memory.
-//
-// A part that does not fit goes through in rounds. The second pass walks them backwards, so the
-// last round is still on the chip and the ones before it are the likeliest to be in L2.
+// A part that does not fit goes through in rounds.
 #include "cuda/device/exchange.cuh"
 #include "cuda/device/row.cuh"
 #include "cuda/device/row_cut.cuh"
@@ -194,12 +192,8 @@ __global__ void __launch_bounds__(max_staged_threads(Format::kGeneral), 1)
       if (is_filling) {
         round_of(row, begin).write_and_fill(finish, summary.max, round_of(row + row_step, begin));
       } else {
-        for (bool is_staged = true; first >= begin; first -= geometry.round_packs) {
-          const auto round = round_of(row, first);
-          if (!is_staged) round.start_fill();
-          is_staged = false;
-          round.write(finish, summary.max);
-        }
+        const auto round_at = [&](int64_t pack) { return round_of(row, pack); };
+        write_rounds(begin, first, geometry.round_packs, round_at, finish, summary.max);
       }
     }
     if (sharing.meeting == Meeting::kCluster) in_cluster.end_item();
@@ -212,7 +206,7 @@ cudaError_t launch_staged(const Launch& launch) {
   const Rows& rows = launch.problem.rows;
   const Plan& plan = launch.plan;
   const StagedGeometry geometry(rows, plan);
-  const Sharing sharing{meeting_of(rows, plan), plan.parts, Divisor(plan.parts)};
+  const Sharing sharing(rows, plan);
   const Grid grid{rows.outer * plan.parts, dim3(plan.threads), geometry.shared_bytes,
                   sharing.meeting, plan.parts};
   return visit_packed(launch, [&](auto op, auto format) {
