@@ -23,7 +23,7 @@ constexpr int max_block_cluster_threads(Variant variant) {
 }
 inline constexpr int kMaxSpanThreads = 256;
 constexpr int max_staged_threads(bool is_general) { return is_general ? 512 : 1024; }
-inline constexpr int kMaxColumnsThreads = 512;
+inline constexpr int kMaxColumnsThreads = 256;
 inline constexpr int kMaxMergeThreads = 512;
 inline constexpr int kSpanSlots = 16;
 inline constexpr int kGeneralSpanSlots = 4;
@@ -53,9 +53,11 @@ inline int input_count(const Rows& rows) {
   return visit_op(rows.op, [](auto op) { return op.kHasCotangent ? 2 : 1; });
 }
 
-inline int summary_words(const Rows& rows) {
-  return visit_op(rows.op, [](auto op) { return field_count(op.kFields); });
+inline unsigned summary_fields(const Rows& rows) {
+  return visit_op(rows.op, [](auto op) { return op.kFields; });
 }
+
+inline int summary_words(const Rows& rows) { return field_count(summary_fields(rows)); }
 
 // kSpan. The offsets are bytes of shared memory.
 struct SpanGeometry {
@@ -114,9 +116,13 @@ struct StagedGeometry {
 // What a pack takes of shared memory.
 inline int slot_bytes(int pack) { return pack == 1 ? 4 : kPackBytes; }
 
+// A label names a column, and in a folded line a pack spans several.
+JS_INLINE constexpr bool may_fold_lines(unsigned fields) { return !(fields & kPicked); }
+
 // The columns schedules see a slab as lines of `pitch` entries, and a tile as `lanes` packs of each
 // line. A line is one step along the reduced axis, unless it is folded: when `inner` is narrower
-// than a tile, a line takes several steps, and each row shows in it several times.
+// than a tile, a line takes several steps, and each row shows in it several times. A folded slab
+// may start and end within a pack. Its lines then start with that pack.
 struct ColumnsGeometry {
   int64_t pitch, whole_lines, last_line_size, part_lines, tiles_across;
   int tile_rows, copies, round_lines, slots, table_size, shared_bytes;
@@ -128,7 +134,8 @@ struct ColumnsGeometry {
     pitch = std::max<int64_t>(rows.inner, tile_width);
     whole_lines = slab_size / pitch;
     last_line_size = slab_size % pitch;
-    part_lines = ceil_div<int64_t>(ceil_div(slab_size, pitch), plan.parts);
+    const int most_skew = rows.outer > 1 && slab_size % plan.pack ? plan.pack - 1 : 0;
+    part_lines = ceil_div<int64_t>(ceil_div(most_skew + slab_size, pitch), plan.parts);
     tiles_across = ceil_div<int64_t>(pitch, tile_width);
     tile_rows = std::min<int64_t>(rows.inner, tile_width);
     round_lines = std::min<int64_t>(part_lines, plan.slots * (plan.threads / plan.lanes));

@@ -28,22 +28,23 @@ struct Tile {
 
 void choose_pack_and_lanes(const Call& call, Plan& plan) {
   const Rows& rows = call.rows;
-  const bool may_pack = call.variant == Variant::kPlain && rows.width * rows.inner % call.pack == 0;
-  // A label names a column, and in a folded line a pack spans several.
-  const bool may_fold = rows.inner <= kWarpSize && rows.op != OpKind::kLoss;
-  if (may_pack && rows.inner % call.pack != 0 && may_fold) {
+  const bool may_pack = call.variant == Variant::kPlain;
+  // A folded line takes this many steps. With under two lines, merging costs more than packs save.
+  const int steps = call.pack / std::gcd<int64_t>(rows.inner, call.pack);
+  if (may_pack && steps > 1 && rows.width >= 2 * steps && rows.inner <= kMaxColumnsThreads &&
+      may_fold_lines(summary_fields(rows))) {
     plan.pack = call.pack;
-    plan.lanes = std::lcm<int>(rows.inner, call.pack) / call.pack;
+    plan.lanes = rows.inner * steps / call.pack;
     return;
   }
-  plan.pack = may_pack && rows.inner % call.pack == 0 ? call.pack : 1;
+  plan.pack = may_pack && steps == 1 ? call.pack : 1;
   // As many lanes as let a tile stay small, but enough that a line of it is 128 bytes.
   const int64_t lane_bytes = rows.width * slot_bytes(plan.pack) * call.inputs;
   int fewest_lanes = kLineBytes / slot_bytes(plan.pack);
   const int64_t cluster_room = call.device.max_cluster_blocks * kLargestClusterPart;
   if (rows.phase == Phase::kFinish) {
     fewest_lanes = kWarpSize;  // Nothing has to fit, and longer runs suit memory.
-  } else if (fewest_lanes * lane_bytes > cluster_room / 2 * call.inputs &&
+  } else if (fewest_lanes * lane_bytes > cluster_room / 2 &&
              fewest_lanes * lane_bytes <= 2 * cluster_room) {
     fewest_lanes /= 2;  // Half lines cost less than a second read, or than the largest parts.
   }
@@ -56,7 +57,9 @@ void choose_pack_and_lanes(const Call& call, Plan& plan) {
 int64_t wanted_parts(const Call& call, const Tile& tile) {
   const int64_t to_fill_gpu =
       std::min(call.device.multiprocessors / tile.count, tile.bytes() / kSmallestPart);
-  return ceil_power_of_two(std::max(ceil_div<int64_t>(tile.bytes(), kPartBytes), to_fill_gpu));
+  // Each part merges every other's summary of each row.
+  const int part_bytes = tile.rows > kMaxColumnsThreads / 2 ? 2 * kPartBytes : kPartBytes;
+  return ceil_power_of_two(std::max(ceil_div<int64_t>(tile.bytes(), part_bytes), to_fill_gpu));
 }
 
 bool holds_tiles(const Call& call, const Plan& plan) {
@@ -95,7 +98,7 @@ Plan plan_columns(const Call& call, Schedule schedule) {
       has_one_round ? part_lines : std::max(std::min(room, kRoundBytes) / tile.line_bytes, 1);
 
   // A thread pays for the merge once for each row of its pack, so it takes many lines.
-  const int thread_bytes = plan.pack > 1 ? 160 : 96 * call.inputs;
+  const int thread_bytes = plan.pack > 1 ? 160 : 160 / call.size * call.inputs;
   const int threads = std::clamp<int64_t>(
       floor_power_of_two(round_lines * tile.line_bytes / thread_bytes), kWarpSize, kUsualThreads);
   const int fewest_threads = schedule == Schedule::kColumnsCluster ? tile.rows : 1;
@@ -103,7 +106,11 @@ Plan plan_columns(const Call& call, Schedule schedule) {
   plan.threads = plan.lanes * depth;
   plan.slots = has_one_round ? ceil_div(round_lines, depth) : std::max(round_lines / depth, 1);
   plan.shared_bytes = ColumnsGeometry(rows, plan).shared_bytes;
-  if (keeps_part && has_one_round && plan.pack > 1) plan.ahead = call.prefetch_distance(plan);
+  // Tiles that share 128-byte lines already fetch them for each other.
+  const bool owns_lines = tile.rows >= rows.inner || plan.lanes * kPackBytes >= kLineBytes;
+  if (keeps_part && has_one_round && plan.pack > 1 && owns_lines) {
+    plan.ahead = call.prefetch_distance(plan);
+  }
   return plan;
 }
 

@@ -43,6 +43,19 @@ __device__ __forceinline__ void decode(uint4 bits, DType dtype, float* to) {
   }
 }
 
+// The larger of each pair of 16-bit entries, two to an instruction.
+__device__ __forceinline__ uint4 larger_entries(uint4 a, uint4 b, DType dtype) {
+  const auto larger = [&](uint32_t x, uint32_t y) {
+    const auto as = [&](auto pair) {
+      using Pair = decltype(pair);
+      pair = __hmax2(*reinterpret_cast<const Pair*>(&x), *reinterpret_cast<const Pair*>(&y));
+      return *reinterpret_cast<const uint32_t*>(&pair);
+    };
+    return dtype == DType::kFloat16 ? as(__half2{}) : as(__nv_bfloat162{});
+  };
+  return {larger(a.x, b.x), larger(a.y, b.y), larger(a.z, b.z), larger(a.w, b.w)};
+}
+
 template <int N, class Round>
 __device__ __forceinline__ void store_16_bit(char* to, const float* from, Round round) {
   const auto word = [&](int i) {
@@ -76,7 +89,9 @@ __device__ __forceinline__ void start_copy(uint4* to, const char* from, DType dt
 #if __CUDA_ARCH__ >= 800
   const uint32_t address = __cvta_generic_to_shared(to);
   if (N == 8 || dtype == DType::kFloat32) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+    // L2 fetches the whole line, so a neighbouring tile finds the other half there.
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address), "l"(from)
+                 : "memory");
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(address), "l"(from) : "memory");
   }
@@ -90,14 +105,12 @@ __device__ __forceinline__ int place_in_word(const char* entry, DType dtype) {
   return dtype == DType::kFloat32 ? 0 : reinterpret_cast<uintptr_t>(entry) & 2;
 }
 
-// The same for one entry, which keeps its place in a word: no copy is smaller. The word is read
-// only up to the entry's end, since the array may end there.
+// The same for one entry. No copy is smaller than its word, all of which must lie in the array.
 __device__ __forceinline__ void start_entry_copy(uint32_t* to, const char* from, DType dtype) {
   const int place = place_in_word(from, dtype);
 #if __CUDA_ARCH__ >= 800
   const uint32_t address = __cvta_generic_to_shared(to);
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from - place),
-               "r"(place + size_of(dtype))
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address), "l"(from - place)
                : "memory");
 #else
   *to = load_bits<1>(from, dtype).x << 8 * place;

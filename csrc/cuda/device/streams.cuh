@@ -100,6 +100,27 @@ class Stage {
     }
   }
 
+  // Reads only the entries whose bits are set in `wanted`. The others add nothing to a summary.
+  __device__ __forceinline__ void fill_partly(int slot, const Streams<Op, Format>& from,
+                                              unsigned wanted) const {
+    const auto fill = [&](Slot* slots, const char* source, const Array& array, float neutral) {
+      const DType dtype = from.dtype(array);
+      float entries[N];
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        entries[i] = neutral;
+        if (wanted >> i & 1) {
+          decode<1>(load_bits<1>(source + i * size_of(dtype), dtype), dtype, entries + i);
+        }
+      }
+      store<N>(reinterpret_cast<char*>(slots + slot) + place_in_word(source, dtype), dtype, entries);
+    };
+    fill(values_, from.values, from.rows.values, Op::kFields & kExponential ? -INFINITY : 0);
+    if (Op::kHasCotangent) fill(cotangent_, from.cotangent, from.rows.cotangent, 0);
+  }
+
+  __device__ __forceinline__ uint4 value_bits(int slot) const { return values_[slot]; }
+
   // `from` is where the slot was filled from.
   __device__ __forceinline__ Pack<Op, N> read(int slot, const Streams<Op, Format>& from) const {
     const auto bits = [&](const Slot* slots, const char* source, const Array& array) {

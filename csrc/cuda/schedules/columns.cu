@@ -13,24 +13,40 @@ namespace {
 template <class Op, class Format>
 struct Strip {
   static constexpr int N = Format::kPack;
+  // What a copy reads. A single entry's word may hold the next.
+  static constexpr int kCopied = N > 1 ? N : 2;
+  static constexpr bool kMayHaveEdges = N == 1 || may_fold_lines(Op::kFields);
 
   Streams<Op, Format> streams;  // At line 0.
   int64_t lines;
   int64_t first_row;  // The tile's.
   int row_count;      // The tile's; the last one across may be short.
   int first_index;    // In the tile, of the row that the pack starts with.
+  int turn;           // Which of the tile's rows has index 0.
+  int lead;           // Entries of the first pack that lie before the slab.
+  int reach;          // Entries from the start of the last pack to the slab's end, up to kCopied.
 
   static __device__ __forceinline__ Strip of(const Rows& rows, const ColumnsGeometry& geometry,
                                              const Divisor& by_tiles_across, int64_t tile) {
     const int64_t outer = by_tiles_across.divide(tile);
     const int64_t tile_start = (tile - outer * geometry.tiles_across) * geometry.tile_rows;
-    const int64_t start = tile_start + threadIdx.x * N;
+    const int skew = kMayHaveEdges ? outer * rows.values.outer_stride & (N - 1) : 0;
+    const int64_t start = tile_start + threadIdx.x * N - skew;
+    int64_t lines = geometry.whole_lines, reach = geometry.last_line_size + geometry.pitch - start;
+    for (; reach > geometry.pitch; reach -= geometry.pitch) ++lines;
     const bool folded = geometry.pitch > rows.inner;
     return {Streams<Op, Format>::at(rows, outer) + start,
-            start < geometry.pitch ? geometry.whole_lines + (start < geometry.last_line_size) : 0,
+            start < geometry.pitch ? lines : 0,
             outer * rows.inner + tile_start,
             static_cast<int>(min(rows.inner - tile_start, int64_t{geometry.tile_rows})),
-            static_cast<int>(folded ? threadIdx.x * N % geometry.tile_rows : threadIdx.x * N)};
+            static_cast<int>(folded ? threadIdx.x * N % geometry.tile_rows : threadIdx.x * N),
+            skew ? (geometry.tile_rows * N - skew) % geometry.tile_rows : 0,
+            threadIdx.x == 0 ? skew : 0,
+            kMayHaveEdges ? static_cast<int>(min(reach, int64_t{kCopied})) : kCopied};
+  }
+
+  __device__ __forceinline__ int64_t row(int index) const {
+    return first_row + index + (index + turn < row_count ? turn : turn - row_count);
   }
 
   // Calls visit(i, index in the tile) for the pack's rows. An idle thread gets rows that exist.
@@ -58,79 +74,123 @@ class Round {
         stage_(stage),
         streams_(strip.streams + first_line * pitch),
         pitch_(pitch),
-        lines_(lines) {
+        lines_(lines),
+        lead_(first_line == 0 ? strip.lead : 0),
+        reach_(first_line + lines == strip.lines ? strip.reach : kCopied) {
     if (lines == 0) return;
-    strip.for_each_row(
-        [&](int i, int index) { rows_[i] = {params, strip.first_row + index, first_line}; });
+    strip.for_each_row([&](int i, int index) { rows_[i] = {params, strip.row(index), first_line}; });
   }
 
   __device__ __forceinline__ void start_fill() const {
-#pragma unroll 8
-    for (int line = threadIdx.y; line < lines_; line += blockDim.y) {
-      if (rows_[0].reaches(line)) stage_.start_fill(slot(line), streams_ + line * pitch_);
-    }
+    for_each_line<8>(
+        [&](int line) {
+          if (rows_[0].reaches(line)) stage_.start_fill(slot(line), place(line));
+        },
+        [&](int line, unsigned in_slab) {
+          if (rows_[0].reaches(line)) stage_.fill_partly(slot(line), place(line), in_slab);
+        });
   }
 
   __device__ __forceinline__ void prefetch() const {
-#pragma unroll 4
-    for (int line = threadIdx.y; line < lines_; line += blockDim.y) {
-      const auto place = streams_ + line * pitch_;
-      prefetch_pack(place.values);
-      if (Op::kHasCotangent) prefetch_pack(place.cotangent);
-    }
+    for_each_line<4>([&](int line) {
+      prefetch_pack(place(line).values);
+      if (Op::kHasCotangent) prefetch_pack(place(line).cotangent);
+    });
   }
 
   // The maximum gets its own pass: an online step would cost every entry a second exponential.
   __device__ __forceinline__ void summarise(SummaryOf<Op> (&summaries)[N]) const {
-    float peaks[N];
-    for_each_index<N>([&](int i) { peaks[i] = -FLT_MAX; });
-    if constexpr (Op::kFields & kExponential) {
-      for_each_line([&](Pack<Op, 1>(&entries)[N], int) {
-        for_each_index<N>([&](int i) { peaks[i] = entries[i].peak(peaks[i]); });
-      });
-    }
+    float peaks[N] = {};
+    wait_for_copies();
+    if constexpr (Op::kFields & kExponential) find_peaks(peaks);
     for_each_index<N>([&](int i) { summaries[i] = SummaryOf<Op>::up_to(peaks[i]); });
-    for_each_line([&](Pack<Op, 1>(&entries)[N], int) {
-      for_each_index<N>([&](int i) { entries[i].add_to(summaries[i]); });
+    for_each_line<kUnroll>([&](int line) {
+      for_each_entry(line, [&](int i, Pack<Op, 1> entry) { entry.add_to(summaries[i]); });
     });
   }
 
   __device__ __forceinline__ void write(const FinishOf<Op> (&finishes)[N],
                                         const SummaryOf<Op> (&summaries)[N]) const {
-    for_each_line([&](Pack<Op, 1>(&entries)[N], int line) {
-      float results[N];
-      for_each_index<N>([&](int i) {
-        entries[i].weigh(summaries[i].max);
-        entries[i].finish_into(finishes[i], results + i);
+    float results[N];
+    const auto finish = [&](int line) {
+      for_each_entry(line, [&](int i, Pack<Op, 1> entry) {
+        entry.weigh(summaries[i].max);
+        entry.finish_into(finishes[i], results + i);
       });
-      (streams_ + line * pitch_).template write<N>(results);
+    };
+    const auto whole = [&](int line) {
+      finish(line);
+      place(line).template write<N>(results);
+    };
+    wait_for_copies();
+    if constexpr (N == 1) return for_each_line<kUnroll>(whole);
+    for_each_line<kUnroll>(whole, [&](int line, unsigned in_slab) {
+      finish(line);
+      for_each_index<N>([&](int i) {
+        if (in_slab >> i & 1) (place(line) + i).template write<1>(results + i);
+      });
     });
   }
 
  private:
+  static constexpr int kCopied = Strip<Op, Format>::kCopied;
+  static constexpr int kUnroll = Format::kGeneral || N == 8 ? 1 : N == 4 ? 2 : 4;
+
   static __device__ int slot(int line) { return line * blockDim.x + threadIdx.x; }
+  __device__ __forceinline__ Streams<Op, Format> place(int line) const {
+    return streams_ + line * pitch_;
+  }
+
+  __device__ __forceinline__ void find_peaks(float (&peaks)[N]) const {
+    if constexpr (N == 8) {
+      const DType dtype = streams_.dtype(streams_.rows.values);
+      uint4 bits{~0u, ~0u, ~0u, ~0u};  // NaN, which loses to any number.
+      for_each_line<4>(
+          [&](int line) { bits = larger_entries(bits, stage_.value_bits(slot(line)), dtype); });
+      decode<N>(bits, dtype, peaks);
+      for_each_index<N>([&](int i) { peaks[i] = Math::max(peaks[i], -FLT_MAX); });
+    } else {
+      for_each_index<N>([&](int i) { peaks[i] = -FLT_MAX; });
+      for_each_line<kUnroll>([&](int line) {
+        for_each_entry(line, [&](int i, Pack<Op, 1> entry) { peaks[i] = entry.peak(peaks[i]); });
+      });
+    }
+  }
+
+  template <int kTimes, class Visit>
+  __device__ __forceinline__ void for_each_line(Visit visit) const {
+#pragma unroll kTimes
+    for (int line = threadIdx.y; line < lines_; line += blockDim.y) visit(line);
+  }
+
+  // A pack at an edge of the slab goes to `edge`, with a bit for each entry that lies inside.
+  template <int kTimes, class Inner, class Edge>
+  __device__ __forceinline__ void for_each_line(Inner inner, Edge edge) const {
+    if constexpr (!Strip<Op, Format>::kMayHaveEdges) return for_each_line<kTimes>(inner);
+    const bool starts_at_edge = lead_ && threadIdx.y == 0;
+    int line = starts_at_edge ? blockDim.y : threadIdx.y;
+#pragma unroll kTimes
+    for (; line < lines_ - (reach_ < kCopied); line += blockDim.y) inner(line);
+#pragma unroll 1
+    for (int left = starts_at_edge ? 0 : line; left < lines_; left = left < line ? line : lines_) {
+      edge(left, (left == 0 ? ~0u << lead_ : ~0u) & (left == lines_ - 1 ? ~(~0u << reach_) : ~0u));
+    }
+  }
 
   template <class Visit>
-  __device__ __forceinline__ void for_each_line(Visit visit) const {
-    constexpr int kUnroll = Format::kGeneral || N == 8 ? 1 : N == 4 ? 2 : 4;
-    wait_for_copies();
-#pragma unroll kUnroll
-    for (int line = threadIdx.y; line < lines_; line += blockDim.y) {
-      const auto inputs = stage_.read(slot(line), streams_ + line * pitch_);
-      Pack<Op, 1> entries[N];
-      for_each_index<N>([&](int i) {
-        const Pack<Op, 1> entry{{inputs.value[i]}, {inputs.cotangent[i]}};
-        entries[i] = rows_[i].complete(params_, entry, line);
-      });
-      visit(entries, line);
-    }
+  __device__ __forceinline__ void for_each_entry(int line, Visit visit) const {
+    const auto inputs = stage_.read(slot(line), place(line));
+    for_each_index<N>([&](int i) {
+      const Pack<Op, 1> entry{{inputs.value[i]}, {inputs.cotangent[i]}};
+      visit(i, rows_[i].complete(params_, entry, line));
+    });
   }
 
   const Params& params_;
   const Stage<Op, Format> stage_;
   const Streams<Op, Format> streams_;
   const int64_t pitch_;
-  const int lines_;
+  const int lines_, lead_, reach_;
   Row<Op, Format> rows_[N];
 };
 
@@ -156,9 +216,9 @@ __device__ __forceinline__ void merge_parts(const Sharing& sharing,
   exchange.end_fetching();
 }
 
-// Two blocks' registers fit a multiprocessor, unless a thread's summaries would spill.
+// As many blocks as leave a thread registers for its summaries.
 template <class Op, class Format>
-inline constexpr int kResidentBlocks = field_count(Op::kFields) * Format::kPack <= 16 ? 2 : 1;
+inline constexpr int kResidentBlocks = Format::kPack == 1 ? 4 : field_count(Op::kFields) * Format::kPack <= 16 ? 3 : 2;
 
 template <class Op, class Format>
 __global__ void __launch_bounds__(kMaxColumnsThreads, kResidentBlocks<Op, Format>)
@@ -176,9 +236,8 @@ __global__ void __launch_bounds__(kMaxColumnsThreads, kResidentBlocks<Op, Format
       {table.words + table.size * field_count(Op::kFields), geometry.tile_rows});
   const int64_t tiles = rows.outer * geometry.tiles_across;
   const int item = first_item(rows.phase);
-  const int64_t first_tile = sharing.by_parts.divide(item);
-  const int part = item - first_tile * sharing.parts;
-  const int tile_step = sharing.by_parts.divide(gridDim.x);
+  const int64_t tile = sharing.by_parts.divide(item);
+  const int part = item - tile * sharing.parts;
   const int64_t begin = part * geometry.part_lines;
   const auto strip_of = [&](int64_t tile) {
     return Strip<Op, Format>::of(rows, geometry, by_tiles_across, tile);
@@ -189,67 +248,68 @@ __global__ void __launch_bounds__(kMaxColumnsThreads, kResidentBlocks<Op, Format
                              max(min(lines, int64_t{geometry.round_lines}), int64_t{0}));
   };
 
-  for (int64_t tile = first_tile; tile < tiles; tile += tile_step) {
-    const auto strip = strip_of(tile);
-    const int64_t end = min(begin + geometry.part_lines, strip.lines);
-    S summaries[N];
+  const auto strip = strip_of(tile);
+  const int64_t end = min(begin + geometry.part_lines, strip.lines);
+  S summaries[N];
+  int64_t first = begin;
+  // The usual case is apart, so that it needs no registers for running summaries.
+  if (geometry.part_lines <= geometry.round_lines) {
+    const auto round = round_of(strip, first);
+    round.start_fill();
+    if (N > 1 && ahead && tile + ahead < tiles) {
+      wait_for_copies();
+      round_of(strip_of(tile + ahead), first).prefetch();
+    }
+    if (rows.phase != Phase::kFinish) round.summarise(summaries);
+  } else {
     RunningSummary<Math, Op::kFields> running[N];
-    int64_t first = begin;
     for (;; first += geometry.round_lines) {
       const auto round = round_of(strip, first);
       round.start_fill();
-      if (N > 1 && ahead && tile + ahead < tiles) {
-        wait_for_copies();
-        round_of(strip_of(tile + ahead), first).prefetch();
-      }
-      if (rows.phase != Phase::kFinish) round.summarise(summaries);
-      if (geometry.part_lines <= geometry.round_lines) break;
-      for_each_index<N>([&](int i) {
-        running[i].add(summaries[i]);
-        summaries[i] = running[i].result();
-      });
+      round.summarise(summaries);
+      for_each_index<N>([&](int i) { running[i].add(summaries[i]); });
       if (first + geometry.round_lines >= end) break;
-      wait_for_copies();
     }
-
-    if (rows.phase == Phase::kFinish) {
-      strip.for_each_row([&](int i, int index) {
-        summaries[i] = given_summary<Op>(rows, strip.first_row + index);
-      });
-    } else {
-      merge_lanes_of_each(summaries, geometry.shuffled_lines * blockDim.x, blockDim.x);
-    }
-    if (rows.phase != Phase::kFinish && table.size > 0) {
-      const int shift = __ffs(geometry.shuffled_lines) - 1, copy = threadIdx.y >> shift;
-      if (copy << shift == threadIdx.y) {
-        const int first_place = (copy * blockDim.x + threadIdx.x) * N;
-        for_each_index<N>([&](int i) { table.put(first_place + i, summaries[i]); });
-      }
-      merge_table(table, geometry.tile_rows, geometry.copies, thread, threads);
-      if (sharing.meeting == Meeting::kCluster) {
-        merge_parts(sharing, exchange, table, strip.row_count, thread, threads);
-      }
-      strip.for_each_row([&](int i, int index) { summaries[i] = table.get(index); });
-      __syncthreads();
-    }
-
-    if (rows.phase == Phase::kSummarise) {
-      strip.for_each_row([&](int i, int index) {
-        if (thread * N + i < strip.row_count) {
-          write_part_summary(rows, sharing, strip.first_row + index, part, summaries[i]);
-        }
-      });
-    } else {
-      FinishOf<Op> finishes[N];
-      strip.for_each_row([&](int i, int index) {
-        finishes[i] =
-            make_finish<Op>(rows, strip.first_row + index, summaries[i], summaries[i].max);
-      });
-      const auto round_at = [&](int64_t line) { return round_of(strip, line); };
-      write_rounds(begin, first, geometry.round_lines, round_at, finishes, summaries);
-    }
-    if (sharing.meeting == Meeting::kCluster) exchange.end_item();
+    for_each_index<N>([&](int i) { summaries[i] = running[i].result(); });
   }
+
+  if (rows.phase == Phase::kFinish) {
+    strip.for_each_row([&](int i, int index) {
+      summaries[i] = given_summary<Op>(rows, strip.row(index));
+    });
+  } else {
+    merge_lanes_of_each(summaries, geometry.shuffled_lines * blockDim.x, blockDim.x);
+  }
+  if (rows.phase != Phase::kFinish && table.size > 0) {
+    const int shift = __ffs(geometry.shuffled_lines) - 1, copy = threadIdx.y >> shift;
+    if (copy << shift == threadIdx.y) {
+      const int first_place = (copy * blockDim.x + threadIdx.x) * N;
+      for_each_index<N>([&](int i) { table.put(first_place + i, summaries[i]); });
+    }
+    merge_table(table, geometry.tile_rows, geometry.copies, thread, threads);
+    if (sharing.meeting == Meeting::kCluster) {
+      merge_parts(sharing, exchange, table, strip.row_count, thread, threads);
+    }
+    strip.for_each_row([&](int i, int index) { summaries[i] = table.get(index); });
+    __syncthreads();
+  }
+
+  if (rows.phase == Phase::kSummarise) {
+    strip.for_each_row([&](int i, int index) {
+      if (thread * N + i < strip.row_count) {
+        write_part_summary(rows, sharing, strip.row(index), part, summaries[i]);
+      }
+    });
+  } else {
+    FinishOf<Op> finishes[N];
+    strip.for_each_row([&](int i, int index) {
+      finishes[i] =
+          make_finish<Op>(rows, strip.row(index), summaries[i], summaries[i].max);
+    });
+    const auto round_at = [&](int64_t line) { return round_of(strip, line); };
+    write_rounds(begin, first, geometry.round_lines, round_at, finishes, summaries);
+  }
+  if (sharing.meeting == Meeting::kCluster) exchange.end_item();
 }
 
 }  // namespace
@@ -262,6 +322,7 @@ cudaError_t launch_columns(const Launch& launch) {
   const Grid grid{rows.outer * geometry.tiles_across * plan.parts,
                   dim3(plan.lanes, plan.threads / plan.lanes), geometry.shared_bytes,
                   sharing.meeting, plan.parts};
+  if (grid.blocks > kMaxBlocks) return cudaErrorInvalidConfiguration;
   const auto start = [&](auto op, auto format) {
     return enqueue(columns_kernel<decltype(op), decltype(format)>, grid, launch.stream,
                    format.params(launch.problem), sharing, geometry, Divisor(geometry.tiles_across),
