@@ -49,6 +49,13 @@ def _plans(device, dtype, options):
             yield shape, call, native.plan_cuda(shape, dtype, device=device, **call)
 
 
+def _sure_to_be_resident(plan, device):
+    """The kernel's launch bounds promise registers for this many threads on a multiprocessor."""
+    threads = 512 if plan["variant"] == "general" else 1024
+    by_memory = device["shared_bytes_per_multiprocessor"] // (plan["shared_bytes"] + 2 * KB)
+    return device["multiprocessors"] * min(threads // plan["threads"], by_memory)
+
+
 @pytest.mark.parametrize("options", [[], ["where", "scale"], ["bias"]])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", DEVICES)
@@ -61,7 +68,7 @@ def test_every_plan_fits_its_device(name, dtype, options):
         assert (plan["variant"] == "plain") == (not options), context
         assert 0 < plan["threads"] <= 1024 and plan["threads"] % plan["lanes"] == 0, context
         assert plan["slots"] > 0, context
-        assert plan["threads"] <= 512 or "columns" not in schedule, context
+        assert plan["threads"] <= 256 or "columns" not in schedule, context
         assert plan["shared_bytes"] + KB <= device["shared_bytes_per_block"], context
         if schedule in ("span", "warp", "block", "block_cluster"):
             held = plan["parts"] * plan["lanes"] * plan["slots"]
@@ -75,8 +82,9 @@ def test_every_plan_fits_its_device(name, dtype, options):
             words = (plan["parts"] + 1) * SUMMARY_WORDS[call["op"]]
             assert plan["parts"] > 1 and words <= call["scratch_words"], context
         elif schedule == "split":
-            assert plan["parts"] * SUMMARY_WORDS[call["op"]] <= call["scratch_words"], context
-            assert plan["parts"] <= device["multiprocessors"], context
+            words = (plan["parts"] + 1) * SUMMARY_WORDS[call["op"]] + 1
+            assert words <= call["scratch_words"], context
+            assert plan["parts"] <= _sure_to_be_resident(plan, device), context
         else:
             assert plan["parts"] == 1, context
 

@@ -26,8 +26,8 @@ SHAPES = {
     "cluster": [(7, 32768), (7, 50257)],
     "split": [(7, 65536), (2001, 333)],
     "two_pass": [(7, 65536), (7, 300001)],
-    "columns": [(7, 21, 1096), (7, 1500, 35)],
-    "columns_cluster": [(7, 1024, 72), (7, 8008, 3)],
+    "columns": [(7, 21, 1096), (7, 1501, 35)],
+    "columns_cluster": [(7, 1024, 72), (7, 8009, 3)],
     "columns_two_pass": [(7, 4096, 40), (7, 2001, 5)],
 }
 
@@ -114,6 +114,26 @@ def test_special_rows_stay_apart(schedule, name):
         x[1, -1], x[2, 0], x[3], x[4, :-2] = np.nan, np.inf, -np.inf, -np.inf
         x[5] = np.finfo(np.float32).min
         check(name, "cuda", x, axis=1, wrt=[])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("inner", [2, 3, 12, 49, 255, 257])
+def test_slabs_that_start_within_a_pack_keep_out_their_neighbours(inner, dtype):
+    x = random_values((9, 1001, inner), dtype)
+    x[2, 0], x[2, -1], x[5] = np.nan, np.nan, x[5] + 100
+    plan = native.plan_cuda(x.shape, dtype, scratch_words=4)
+    assert "columns" in plan["schedule"] and (plan["pack"] > 1) == (inner <= 256)
+    check("softmax", "cuda", x, axis=1, wrt=[])
+    check("log_softmax", "cuda", x[3:], axis=1)
+
+
+@pytest.mark.parametrize("shape", [(10, 2**20 + 1), (16, 2**20 + 1), (3, 2**22)])
+def test_rows_that_queue_for_the_chip(shape):
+    """On an H100: two waves, tickets, and one row at a time."""
+    x = random_values(shape)
+    if jax_softmax.explain(x).schedule != "split":
+        pytest.skip("this GPU's shared memory does not hold such a row")
+    check("softmax", "cuda", x, axis=1)
 
 
 def test_graph_replay_gives_the_eager_bits(schedule):

@@ -76,7 +76,7 @@ cudaError_t enqueue_untyped(const void* kernel, const Grid& grid, void** argumen
                                 device.shared_bytes_per_block - kStaticSharedBytes));
   }
 
-  int64_t most_blocks = kMaxBlocks;
+  int64_t blocks = grid.blocks;
   cudaLaunchAttribute attribute{};
   if (grid.meeting == Meeting::kCluster) {
     if (grid.parts > 8) {
@@ -88,14 +88,15 @@ cudaError_t enqueue_untyped(const void* kernel, const Grid& grid, void** argumen
     int resident;
     JS_TRY(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
         &resident, kernel, grid.threads.x * grid.threads.y, grid.shared_bytes));
-    most_blocks = resident * device.multiprocessors;
+    blocks = std::min<int64_t>(blocks, resident * device.multiprocessors);
+    if (blocks < grid.parts) return cudaErrorCooperativeLaunchTooLarge;
     attribute.id = cudaLaunchAttributeCooperative;
     attribute.val.cooperative = 1;
   }
-  if (grid.parts > most_blocks) return cudaErrorCooperativeLaunchTooLarge;
+  if (blocks > kMaxBlocks) return cudaErrorInvalidConfiguration;
 
   cudaLaunchConfig_t config{};
-  config.gridDim = std::min(grid.blocks, most_blocks / grid.parts * grid.parts);
+  config.gridDim = blocks;
   config.blockDim = grid.threads;
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = stream;

@@ -10,12 +10,15 @@ namespace jax_softmax::cuda {
 inline constexpr int64_t kMaxBlocks = (int64_t{1} << 31) - 1;
 
 struct Grid {
-  int64_t blocks;  // Wanted. A kernel that may get fewer loops over its work.
+  int64_t blocks;  // With Meeting::kScratch, the kernel gets only as many as can be resident.
   dim3 threads;
   int shared_bytes = 0;
   Meeting meeting = Meeting::kNone;
   int parts = 1;
 };
+
+// For a kernel whose blocks loop over any number of rows.
+inline Grid grid_over(int64_t rows, dim3 threads) { return {std::min(rows, kMaxBlocks), threads}; }
 
 // Empty for cudaSuccess.
 std::string message_of(cudaError_t error);

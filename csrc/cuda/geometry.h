@@ -23,6 +23,8 @@ constexpr int max_block_cluster_threads(Variant variant) {
 }
 inline constexpr int kMaxSpanThreads = 256;
 constexpr int max_staged_threads(bool is_general) { return is_general ? 512 : 1024; }
+// On each multiprocessor, when the rows of a split launch queue for the chip.
+inline constexpr int kQueuedBlocks = 2;
 inline constexpr int kMaxColumnsThreads = 256;
 inline constexpr int kMaxMergeThreads = 512;
 inline constexpr int kSpanSlots = 16;
@@ -104,9 +106,9 @@ inline int64_t packs_in_part(int64_t packs, int64_t parts) {
 // kStaged, kCluster, kSplit and kTwoPass, in packs.
 struct StagedGeometry {
   int64_t part_packs;
-  int round_packs, shared_bytes;
+  int round_packs, granule, shared_bytes;
 
-  StagedGeometry(const Rows& rows, const Plan& plan) {
+  StagedGeometry(const Rows& rows, const Plan& plan) : granule(plan.granule) {
     part_packs = packs_in_part(std::max<int64_t>(rows.width / plan.pack, 1), plan.parts);
     round_packs = std::min<int64_t>(part_packs, plan.slots * plan.threads);
     shared_bytes = round_packs * kPackBytes * input_count(rows);

@@ -29,8 +29,9 @@ cudaError_t launch_planned(const Launch& launch) {
       return launch_block_cluster(launch);
     case Schedule::kStaged:
     case Schedule::kCluster:
-    case Schedule::kSplit:
       return launch_staged(launch);
+    case Schedule::kSplit:
+      return launch_split(launch);
     case Schedule::kColumns:
     case Schedule::kColumnsCluster:
       return launch_columns(launch);

@@ -163,11 +163,11 @@ cudaError_t launch_planned(const MergeProblem& problem, const MergePlan& plan,
   const Grid grid{ceil_div<int64_t>(in.rows * in.depth, plan.cells * plan.pack),
                   dim3(plan.cells, plan.groups),
                   plan.groups > 1 ? warps * plan.cells * (plan.pack + 2) * 4 : 0};
-  if (grid.blocks > kMaxBlocks) return cudaErrorInvalidConfiguration;
   return visit_merge<4>(in, plan.pack, [&](auto base, auto format) {
     using B = decltype(base);
     using Format = decltype(format);
-    if (in.depth == 0) return enqueue(lse_kernel<B>, {in.rows, dim3(kWarpSize)}, stream, problem);
+    if (in.depth == 0)
+      return enqueue(lse_kernel<B>, grid_over(in.rows, kWarpSize), stream, problem);
     // 64-bit indices would take a tenth of a small merge's time.
     const auto kernel = in.count * in.rows * in.depth > INT32_MAX
                             ? merge_kernel<B, Format, 1, uint64_t>

@@ -81,7 +81,7 @@ cudaError_t launch_planned(const MergeGradProblem& problem, const MergePlan& pla
                            cudaStream_t stream) {
   return visit_merge(problem.in, plan.pack, [&](auto base, auto format) {
     return enqueue(merge_grad_kernel<decltype(base), decltype(format)>,
-                   {problem.in.rows, dim3(plan.cells, plan.groups)}, stream, problem);
+                   grid_over(problem.in.rows, dim3(plan.cells, plan.groups)), stream, problem);
   });
 }
 

@@ -73,6 +73,7 @@ int Call::shared_bytes_for(int blocks) const {
          kStaticSharedBytes;
 }
 
+// Of the summaries in scratch, one is the whole row's.
 int64_t Call::most_parts(Schedule schedule) const {
   if (rows.phase == Phase::kFinish) return int64_t{1} << 30;  // The parts need not meet.
   switch (schedule) {
@@ -80,11 +81,11 @@ int64_t Call::most_parts(Schedule schedule) const {
     case Schedule::kCluster:
     case Schedule::kColumnsCluster:
       return device.max_cluster_blocks;
-    case Schedule::kSplit:
-      return std::min<int64_t>(scratch_summaries, device.multiprocessors);
+    case Schedule::kSplit:  // Another makes room for the ticket counter.
+      return std::min<int64_t>(scratch_summaries - 2, kQueuedBlocks * device.multiprocessors);
     case Schedule::kTwoPass:
     case Schedule::kColumnsTwoPass:
-      // One summary is the whole row's, and a SummaryTable's indices have 32 bits.
+      // A SummaryTable's indices have 32 bits.
       return std::min(scratch_summaries, INT32_MAX / summary_words(rows) / rows.count()) - 1;
     default:
       return 1;
@@ -96,13 +97,16 @@ int Call::parts_near(int64_t wanted, Schedule schedule) const {
   return most_parts(schedule) < fewest ? 0 : std::clamp(wanted, fewest, most_parts(schedule));
 }
 
-// A second block on a multiprocessor keeps memory busy better than a prefetch does.
 int Call::prefetch_distance(const Plan& plan) const {
-  if (rows.phase != Phase::kWhole || has_lengths || plan.shared_bytes <= shared_bytes_for(2))
-    return 0;
-  const int on_chip = device.multiprocessors / plan.parts;
-  // Clusters take turns, and L2 would drop what was fetched a whole turn early.
-  return std::max(plan.schedule == Schedule::kSplit ? on_chip : on_chip / 2, 1);
+  if (rows.phase != Phase::kWhole || has_lengths) return 0;
+  // L2 would drop what was fetched a whole chip's worth early.
+  if (plan.schedule == Schedule::kSplit) {
+    const int on_chip = kQueuedBlocks * device.multiprocessors;
+    return rows.outer * plan.parts > on_chip ? on_chip * 3 / 8 : 0;
+  }
+  // A second block on a multiprocessor keeps memory busy better than a prefetch does.
+  if (plan.shared_bytes <= shared_bytes_for(2)) return 0;
+  return std::max(device.multiprocessors / plan.parts / 2, 1) * plan.parts;
 }
 
 Plan plan_online(const Call& call, int threads, const char* reason) {

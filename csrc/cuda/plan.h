@@ -22,13 +22,13 @@ struct DeviceFacts {
 };
 
 enum class Schedule : int32_t {
-  kOnline,        // The plain blockwise online kernel: a row a block, any strides.
-  kSpan,          // A block copies a run of narrow rows through shared memory.
-  kWarp,          // One or several rows a warp, in registers.
-  kBlock,         // A row a block, in registers.
-  kBlockCluster,  // A row a cluster of blocks, in registers.
-  kStaged,        // A row a block, in shared memory.
-  kCluster,       // A row a cluster, in shared memory.
+  kOnline,          // The plain blockwise online kernel: a row a block, any strides.
+  kSpan,            // A block copies a run of narrow rows through shared memory.
+  kWarp,            // One or several rows a warp, in registers.
+  kBlock,           // A row a block, in registers.
+  kBlockCluster,    // A row a cluster of blocks, in registers.
+  kStaged,          // A row a block, in shared memory.
+  kCluster,         // A row a cluster, in shared memory.
   kSplit,           // A row over many blocks, which meet in scratch memory.
   kTwoPass,         // A row over many blocks, which read it twice.
   kColumns,         // An axis other than the last: a tile of neighbouring rows a block,
@@ -60,15 +60,15 @@ struct Request {
 struct Plan {
   Schedule schedule = Schedule::kOnline;
   Variant variant = Variant::kPlain;
-  int pack = 1;     // Entries that a thread moves at once.
-  int threads = 0;  // A block's.
-  int lanes = 0;    // Threads side by side: along a row, or across a tile's rows.
-  int slots = 0;    // Packs that a thread holds at a time.
-  int parts = 1;    // Blocks that share a row.
-  int slabs = 0;    // kSpan: how many [width, inner] slabs a block takes.
-  int granule = 1;  // A row's packs start at a multiple of this many entries.
-  int ahead = 0;    // If set, a block fetches its part of the row, or tile, this far on into L2.
-
+  int pack = 1;                // Entries that a thread moves at once.
+  int threads = 0;             // A block's.
+  int lanes = 0;               // Threads side by side: along a row, or across a tile's rows.
+  int slots = 0;               // Packs that a thread holds at a time.
+  int parts = 1;               // Blocks that share a row.
+  int slabs = 0;               // kSpan: how many [width, inner] slabs a block takes.
+  int granule = 1;             // A row's packs start at a multiple of this many entries.
+  int ahead = 0;               // If set, a block fetches the part this many places on into L2.
+  bool takes_tickets = false;  // kSplit: a free block takes the next part, not a fixed one.
   int shared_bytes = 0;
   const char* reason = "";        // One sentence for `explain`.
   const char* refusal = nullptr;  // Set when the forced schedule cannot run this problem.

@@ -6,8 +6,6 @@
 namespace jax_softmax::cuda {
 namespace {
 
-constexpr char kTooWide[] = "the rows are too wide for this schedule";
-
 constexpr int kSpanBytes = 16 * kKB;
 constexpr int kNarrowThreads = 128;
 constexpr int kNarrowestStaged = 4 * kKB;

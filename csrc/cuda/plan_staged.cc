@@ -40,15 +40,40 @@ int64_t cluster_parts(const Call& call) {
   return round_up<int64_t>(parts, 4);  // Other sizes leave multiprocessors unused.
 }
 
-// Whole rows are in progress together, so this shares the multiprocessors out evenly among them.
+// How a split launch's rows take turns on the chip, if `blocks` share each multiprocessor.
+struct Waves {
+  int64_t fewest_parts, rows_on_chip, count;
+
+  Waves(const Call& call, int blocks)
+      : fewest_parts(
+            ceil_div<int64_t>(call.row_bytes(), call.shared_bytes_for(blocks) - 2 * kLineBytes)),
+        rows_on_chip(std::max<int64_t>(blocks * call.device.multiprocessors / fewest_parts, 1)),
+        count(ceil_div(call.rows.outer, rows_on_chip)) {}
+
+  // Many waves of many rows would all load together and then all write. Tickets break that step.
+  bool suit_tickets() const { return rows_on_chip > 2 && count > 2; }
+};
+
+// Rows that the chip holds all at once get a block on each multiprocessor. More rows queue for it
+// in smaller parts, so that a multiprocessor has another block to run while one waits.
 int64_t split_parts(const Call& call) {
-  const int64_t blocks = call.device.multiprocessors;
-  const int64_t needed =
-      ceil_div<int64_t>(call.row_bytes(), call.shared_bytes_for(1) - 2 * kLineBytes);
-  const int64_t waves = ceil_div(call.rows.outer, std::max<int64_t>(blocks / needed, 1));
-  // Each part reads every other's summary, at about the cost of 512 bytes of input.
-  const int64_t balanced = std::sqrt(call.row_bytes() / 512);
-  return std::min(blocks / ceil_div(call.rows.outer, waves), std::max(balanced, needed));
+  const int64_t chip = call.device.multiprocessors, rows = call.rows.outer;
+  if (const int64_t fewest = Waves(call, 1).fewest_parts; fewest <= chip / rows) {
+    // Each part reads every other's summary, at about the cost of 512 bytes of input.
+    return std::clamp<int64_t>(std::sqrt(call.row_bytes() / 512), fewest, chip / rows);
+  }
+  const Waves waves(call, kQueuedBlocks);
+  return waves.suit_tickets() ? waves.fewest_parts
+                              : kQueuedBlocks * chip / ceil_div(rows, waves.count);
+}
+
+bool is_queued(const Call& call, const Plan& plan) {
+  return plan.schedule == Schedule::kSplit &&
+         call.rows.outer * plan.parts > call.device.multiprocessors;
+}
+
+int most_part_bytes(const Call& call, const Plan& plan) {
+  return call.shared_bytes_for(is_queued(call, plan) ? kQueuedBlocks : 1);
 }
 
 int64_t wanted_parts(const Call& call, Schedule schedule) {
@@ -63,9 +88,9 @@ int staged_threads(const Call& call, const Plan& plan, int round_bytes) {
   const int fewest_packs = is_alone ? 3 : is_arithmetic_heavy(call) ? 12 : 6;  // For each thread.
   // Registers leave room for three blocks on a multiprocessor only with the usual threads.
   int most = is_alone || round_bytes > call.shared_bytes_for(3) ? 2 * kUsualThreads : kUsualThreads;
-  if (plan.schedule == Schedule::kSplit && call.inputs == 1) {
-    most = max_staged_threads(call.variant == Variant::kGeneral);
-  }
+  const int register_limit = max_staged_threads(call.variant == Variant::kGeneral);
+  if (plan.schedule == Schedule::kSplit && call.inputs == 1) most = register_limit;
+  if (is_queued(call, plan)) most = register_limit / kQueuedBlocks;
   return std::clamp<int64_t>(floor_power_of_two(round_bytes / (fewest_packs * kPackBytes)),
                              is_alone ? kUsualThreads : 2 * kWarpSize, most);
 }
@@ -119,7 +144,7 @@ Plan plan_wide_rows(const Call& call) {
   if (suits_cluster(call, cluster)) return cluster;
   if (holds_rows(call, alone, call.shared_bytes_for(2))) return alone;
   const Plan split = plan_staged(call, Schedule::kSplit);
-  if (holds_rows(call, split, call.shared_bytes_for(1))) return split;
+  if (!split.refusal) return split;
   const Plan two_pass = plan_staged(call, Schedule::kTwoPass);
   return !two_pass.refusal ? two_pass : !cluster.refusal ? cluster : alone;
 }
@@ -133,9 +158,12 @@ Plan plan_staged(const Call& call, Schedule schedule) {
   if (!plan.parts) return refusal(kNeedsSharing);
 
   const int64_t bytes = part_bytes(call, plan.parts);
-  const bool keeps_part = call.rows.phase == Phase::kWhole && schedule != Schedule::kTwoPass;
+  const bool is_split = meeting_of(call.rows, plan) == Meeting::kScratch;
+  const bool keeps_part =
+      is_split || (call.rows.phase == Phase::kWhole && schedule != Schedule::kTwoPass);
   const bool has_one_round =
-      bytes <= call.shared_bytes_for(1) && (keeps_part || bytes <= 2 * kRoundBytes);
+      bytes <= most_part_bytes(call, plan) && (keeps_part || bytes <= 2 * kRoundBytes);
+  if (is_split && !has_one_round) return refusal(kTooWide);
   const int round_bytes = has_one_round ? bytes
                           : keeps_part  ? call.shared_bytes_for(2)
                                         : kRoundBytes;
@@ -146,6 +174,7 @@ Plan plan_staged(const Call& call, Schedule schedule) {
   plan.granule = call.granule_for(plan.threads);
   plan.shared_bytes = StagedGeometry(call.rows, plan).shared_bytes;
   if (keeps_part && has_one_round) plan.ahead = call.prefetch_distance(plan);
+  plan.takes_tickets = is_split && Waves(call, kQueuedBlocks).suit_tickets();
   return plan;
 }
 

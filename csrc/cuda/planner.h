@@ -22,6 +22,7 @@ inline constexpr int kRoundBytes = 32 * kKB;
 
 inline constexpr char kNeedsLastAxis[] =
     "this schedule needs the last axis, contiguous and aligned";
+inline constexpr char kTooWide[] = "the rows are too wide for this schedule";
 inline constexpr char kNeedsSharing[] =
     "this schedule needs clusters, or scratch, that this call does not have";
 

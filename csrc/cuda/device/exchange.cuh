@@ -1,7 +1,6 @@
 // How the blocks that share rows see each other's summaries.
 //
-// A launch is a list of items, each one part of a tile of rows. Blocks take them in turn, and the
-// grid is a multiple of `parts`, so all parts of a tile are in progress together.
+// A launch is a list of items, each one part of a tile of rows. A block takes one.
 #pragma once
 
 #include <cooperative_groups.h>
@@ -31,8 +30,8 @@ struct Sharing {
       : meeting(meeting_of(rows, plan)), parts(plan.parts), by_parts(plan.parts) {}
 };
 
-// A block's first item. Finishing goes backwards, since L2 holds the end of what was summarised.
-__device__ __forceinline__ int first_item(Phase phase) {
+// Finishing goes backwards, since L2 holds the end of what was summarised.
+__device__ __forceinline__ int own_item(Phase phase) {
   return phase == Phase::kFinish ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
 }
 
@@ -86,55 +85,7 @@ class ClusterExchange {
   SummaryTable<S> posted_;
 };
 
-// Blocks poll scratch, which is safe because a cooperative launch keeps them all resident.
-template <class Op>
-class ScratchExchange {
- public:
-  using S = SummaryOf<Op>;
-
-  // `scratch` is [rows, fields, parts].
-  __device__ ScratchExchange(uint32_t* scratch, int parts) : scratch_(scratch), parts_(parts) {}
-
-  // Each block clears every slot that it will post, and then calls `open` once.
-  __device__ __forceinline__ void clear(int64_t row, int part) const {
-    for (int field = 0; field < kFieldCount; ++field) *slot(row, field, part) = kNotPosted;
-  }
-  __device__ __forceinline__ void open() const { cooperative_groups::this_grid().sync(); }
-
-  __device__ __forceinline__ void post(int64_t row, int part, S summary) const {
-    summary.for_each_field([&](int field, float value) {
-      *slot(row, field, part) = min(__float_as_uint(value), kNotPosted - 1);
-    });
-  }
-
-  __device__ __forceinline__ S fetch(int64_t row, int part) const {
-    S summary = S::empty();
-    for (bool waiting = true; waiting;) {
-      waiting = false;
-      summary.for_each_field([&](int field, float& value) {
-        const uint32_t bits = *slot(row, field, part);
-        waiting |= bits == kNotPosted;
-        value = __uint_as_float(bits);
-      });
-      if (waiting) __nanosleep(200);  // Polling at full speed delays the posts.
-    }
-    return summary;
-  }
-
- private:
-  static constexpr int kFieldCount = field_count(Op::kFields);
-  // A NaN that `post` turns into another. Each word announces itself, so no fence is needed.
-  static constexpr uint32_t kNotPosted = ~0u;
-
-  __device__ __forceinline__ volatile uint32_t* slot(int64_t row, int field, int part) const {
-    return scratch_ + (row * kFieldCount + field) * parts_ + part;
-  }
-
-  uint32_t* scratch_;
-  int parts_;
-};
-
-// For a block that has a part of one row. These two give each of its threads the row's summary.
+// For a block that has a part of one row. Gives each of its threads the row's summary.
 template <class Op>
 __device__ __forceinline__ SummaryOf<Op> merge_parts(const ClusterExchange<Op>& exchange, int parts,
                                                      SummaryOf<Op> summary) {
@@ -144,18 +95,6 @@ __device__ __forceinline__ SummaryOf<Op> merge_parts(const ClusterExchange<Op>& 
   summary = merge_lanes(other < parts ? exchange.fetch(0, other) : SummaryOf<Op>::empty());
   exchange.end_fetching();
   return summary;
-}
-
-template <class Op>
-__device__ __forceinline__ SummaryOf<Op> merge_parts(const ScratchExchange<Op>& exchange, int parts,
-                                                     int64_t row, int part, SummaryOf<Op> summary) {
-  if (threadIdx.x == 0) exchange.post(row, part, summary);
-  summary = SummaryOf<Op>::empty();
-#pragma unroll 1
-  for (int other = threadIdx.x; other < parts; other += blockDim.x) {
-    summary.merge(exchange.fetch(row, other));
-  }
-  return merge_block(summary, threadIdx.x, blockDim.x);
 }
 
 }  // namespace jax_softmax::cuda

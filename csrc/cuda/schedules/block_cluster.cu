@@ -38,7 +38,6 @@ cudaError_t launch_block_cluster(const Launch& launch) {
   const Plan& plan = launch.plan;
   const Sharing sharing(rows, plan);
   const Grid grid{rows.outer * plan.parts, dim3(plan.threads), 0, sharing.meeting, plan.parts};
-  if (grid.blocks > kMaxBlocks) return cudaErrorInvalidConfiguration;
   const int part_packs = packs_in_part(rows.width / plan.pack, plan.parts);
   return visit_packed(launch, [&](auto op, auto format) {
     return enqueue(block_cluster_kernel<decltype(op), decltype(format)>, grid, launch.stream,

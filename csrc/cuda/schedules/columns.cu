@@ -78,7 +78,8 @@ class Round {
         lead_(first_line == 0 ? strip.lead : 0),
         reach_(first_line + lines == strip.lines ? strip.reach : kCopied) {
     if (lines == 0) return;
-    strip.for_each_row([&](int i, int index) { rows_[i] = {params, strip.row(index), first_line}; });
+    strip.for_each_row(
+        [&](int i, int index) { rows_[i] = {params, strip.row(index), first_line}; });
   }
 
   __device__ __forceinline__ void start_fill() const {
@@ -218,7 +219,9 @@ __device__ __forceinline__ void merge_parts(const Sharing& sharing,
 
 // As many blocks as leave a thread registers for its summaries.
 template <class Op, class Format>
-inline constexpr int kResidentBlocks = Format::kPack == 1 ? 4 : field_count(Op::kFields) * Format::kPack <= 16 ? 3 : 2;
+inline constexpr int kResidentBlocks = Format::kPack == 1                               ? 4
+                                       : field_count(Op::kFields) * Format::kPack <= 16 ? 3
+                                                                                        : 2;
 
 template <class Op, class Format>
 __global__ void __launch_bounds__(kMaxColumnsThreads, kResidentBlocks<Op, Format>)
@@ -235,7 +238,7 @@ __global__ void __launch_bounds__(kMaxColumnsThreads, kResidentBlocks<Op, Format
   const ClusterExchange<Op> exchange(
       {table.words + table.size * field_count(Op::kFields), geometry.tile_rows});
   const int64_t tiles = rows.outer * geometry.tiles_across;
-  const int item = first_item(rows.phase);
+  const int item = own_item(rows.phase);
   const int64_t tile = sharing.by_parts.divide(item);
   const int part = item - tile * sharing.parts;
   const int64_t begin = part * geometry.part_lines;
@@ -256,9 +259,10 @@ __global__ void __launch_bounds__(kMaxColumnsThreads, kResidentBlocks<Op, Format
   if (geometry.part_lines <= geometry.round_lines) {
     const auto round = round_of(strip, first);
     round.start_fill();
-    if (N > 1 && ahead && tile + ahead < tiles) {
+    if (const int64_t later = sharing.by_parts.divide(int64_t{item} + ahead);
+        N > 1 && ahead && later < tiles) {
       wait_for_copies();
-      round_of(strip_of(tile + ahead), first).prefetch();
+      round_of(strip_of(later), first).prefetch();
     }
     if (rows.phase != Phase::kFinish) round.summarise(summaries);
   } else {
@@ -274,9 +278,8 @@ __global__ void __launch_bounds__(kMaxColumnsThreads, kResidentBlocks<Op, Format
   }
 
   if (rows.phase == Phase::kFinish) {
-    strip.for_each_row([&](int i, int index) {
-      summaries[i] = given_summary<Op>(rows, strip.row(index));
-    });
+    strip.for_each_row(
+        [&](int i, int index) { summaries[i] = given_summary<Op>(rows, strip.row(index)); });
   } else {
     merge_lanes_of_each(summaries, geometry.shuffled_lines * blockDim.x, blockDim.x);
   }
@@ -303,8 +306,7 @@ __global__ void __launch_bounds__(kMaxColumnsThreads, kResidentBlocks<Op, Format
   } else {
     FinishOf<Op> finishes[N];
     strip.for_each_row([&](int i, int index) {
-      finishes[i] =
-          make_finish<Op>(rows, strip.row(index), summaries[i], summaries[i].max);
+      finishes[i] = make_finish<Op>(rows, strip.row(index), summaries[i], summaries[i].max);
     });
     const auto round_at = [&](int64_t line) { return round_of(strip, line); };
     write_rounds(begin, first, geometry.round_lines, round_at, finishes, summaries);
@@ -322,7 +324,6 @@ cudaError_t launch_columns(const Launch& launch) {
   const Grid grid{rows.outer * geometry.tiles_across * plan.parts,
                   dim3(plan.lanes, plan.threads / plan.lanes), geometry.shared_bytes,
                   sharing.meeting, plan.parts};
-  if (grid.blocks > kMaxBlocks) return cudaErrorInvalidConfiguration;
   const auto start = [&](auto op, auto format) {
     return enqueue(columns_kernel<decltype(op), decltype(format)>, grid, launch.stream,
                    format.params(launch.problem), sharing, geometry, Divisor(geometry.tiles_across),

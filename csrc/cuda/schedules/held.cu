@@ -27,7 +27,6 @@ cudaError_t launch_held(const Launch& launch) {
   const int rows_per_block = plan.threads / plan.lanes;
   const Grid grid{ceil_div<int64_t>(launch.problem.rows.outer, rows_per_block),
                   dim3(plan.lanes, rows_per_block)};
-  if (grid.blocks > kMaxBlocks) return cudaErrorInvalidConfiguration;
   return visit_packed(launch, [&](auto op, auto format) {
     using Op = decltype(op);
     using Format = decltype(format);

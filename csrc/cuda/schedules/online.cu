@@ -61,7 +61,7 @@ cudaError_t launch_online(const Launch& launch) {
   const Rows& rows = launch.problem.rows;
   return visit_op(rows.op, [&](auto op) {
     return enqueue(online_kernel<decltype(op), General<1>>,
-                   {rows.count(), dim3(launch.plan.threads)}, launch.stream, launch.problem,
+                   grid_over(rows.count(), launch.plan.threads), launch.stream, launch.problem,
                    Divisor(rows.inner));
   });
 }

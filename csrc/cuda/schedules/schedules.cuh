@@ -19,6 +19,7 @@ cudaError_t launch_span(const Launch& launch);
 cudaError_t launch_held(const Launch& launch);
 cudaError_t launch_block_cluster(const Launch& launch);
 cudaError_t launch_staged(const Launch& launch);
+cudaError_t launch_split(const Launch& launch);
 cudaError_t launch_columns(const Launch& launch);
 cudaError_t launch_two_pass(const Launch& launch);
 

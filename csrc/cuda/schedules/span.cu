@@ -110,7 +110,6 @@ cudaError_t launch_span(const Launch& launch) {
   const SpanGeometry span(rows, plan);
   const Grid grid{ceil_div<int64_t>(rows.outer, plan.slabs),
                   dim3(plan.lanes, plan.threads / plan.lanes), span.shared_bytes};
-  if (grid.blocks > kMaxBlocks) return cudaErrorInvalidConfiguration;
   return visit_single(launch, [&](auto op, auto format) {
     return enqueue(span_kernel<decltype(op), decltype(format)>, grid, launch.stream,
                    format.params(launch.problem), span, Divisor(rows.inner), plan.slots);

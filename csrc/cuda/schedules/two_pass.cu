@@ -62,7 +62,7 @@ cudaError_t launch_passes(const Launch& launch) {
   pass.rows.summary =
       rows.phase == Phase::kWhole ? arrays_in(after_parts, count, kFields) : rows.summary;
   const int lanes = std::clamp(count / launch.device.multiprocessors, 1, kWarpSize);
-  const dim3 threads(lanes, std::min(round_up(ceil_div(parts, 4), lanes == 1 ? kWarpSize : 1),
+  const dim3 threads(lanes, std::min(round_up(ceil_div(parts, 2), lanes == 1 ? kWarpSize : 1),
                                      kMostThreads / lanes));
   const cudaError_t error = enqueue(merge_parts_kernel<kFields>, {ceil_div(count, lanes), threads},
                                     launch.stream, of_parts, parts, count, pass.rows.summary);
