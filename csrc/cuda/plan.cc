@@ -97,12 +97,12 @@ int Call::parts_near(int64_t wanted, Schedule schedule) const {
   return most_parts(schedule) < fewest ? 0 : std::clamp(wanted, fewest, most_parts(schedule));
 }
 
+// Half of the blocks on the chip. L2 would drop what was fetched a whole turn early.
 int Call::prefetch_distance(const Plan& plan) const {
   if (rows.phase != Phase::kWhole || has_lengths) return 0;
-  // L2 would drop what was fetched a whole chip's worth early.
   if (plan.schedule == Schedule::kSplit) {
     const int on_chip = kQueuedBlocks * device.multiprocessors;
-    return rows.outer * plan.parts > on_chip ? on_chip * 3 / 8 : 0;
+    return rows.outer * plan.parts > on_chip ? on_chip / 2 : 0;
   }
   // A second block on a multiprocessor keeps memory busy better than a prefetch does.
   if (plan.shared_bytes <= shared_bytes_for(2)) return 0;

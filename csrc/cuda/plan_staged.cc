@@ -131,7 +131,11 @@ bool suits_cluster(const Call& call, const Plan& cluster) {
   const int64_t blocks = call.rows.outer * cluster.parts, chip = call.device.multiprocessors;
   // A split launch would have more blocks.
   if (blocks * 4 <= chip) return holds_rows(call, cluster, 2 * kRoundBytes);
-  if (blocks >= 4 * chip) return holds_rows(call, cluster, kLargestClusterPart);
+  if (blocks >= 4 * chip) {
+    // With an exponential for every two bytes, a block alone would leave memory idle for too long.
+    const bool may_be_alone = call.size * call.inputs > 2;
+    return holds_rows(call, cluster, may_be_alone ? kLargestClusterPart : call.shared_bytes_for(2));
+  }
   const bool is_one_wave = blocks <= chip && cluster.parts <= kPortableCluster;
   return holds_rows(call, cluster, call.shared_bytes_for(is_one_wave ? 1 : 2));
 }

@@ -121,6 +121,8 @@ __device__ __forceinline__ void start_entry_copy(uint32_t* to, const char* from,
 __device__ __forceinline__ void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
+#else
+  asm volatile("" ::: "memory");  // A slot may be read as another type than it was filled with.
 #endif
 }
 

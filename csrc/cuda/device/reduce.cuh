@@ -106,10 +106,19 @@ __device__ __forceinline__ void merge_table(const SummaryTable<S>& table, int ro
                                             int thread, int threads) {
   __syncthreads();
   while (copies > 1) {
-    const int kept = (copies + 1) / 2;
-    for (int i = thread; i < (copies - kept) * rows; i += threads) {
-      S summary = table.get(i);
-      summary.merge(table.get(i + kept * rows));
+    const int kept = (copies + 3) / 4, step = kept * rows;  // Four at a time halves the barriers.
+    const auto pair_at = [&](int i) {
+      const auto get = [&](int place) {
+        return place < copies * rows ? table.get(place) : S::empty();
+      };
+      S summary = get(i);
+      summary.merge(get(i + step));
+      return summary;
+    };
+#pragma unroll 1
+    for (int i = thread; i < step; i += threads) {
+      S summary = pair_at(i);
+      summary.merge(pair_at(i + 2 * step));
       table.put(i, summary);
     }
     copies = kept;

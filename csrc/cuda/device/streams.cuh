@@ -105,15 +105,14 @@ class Stage {
                                               unsigned wanted) const {
     const auto fill = [&](Slot* slots, const char* source, const Array& array, float neutral) {
       const DType dtype = from.dtype(array);
-      float entries[N];
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        entries[i] = neutral;
-        if (wanted >> i & 1) {
-          decode<1>(load_bits<1>(source + i * size_of(dtype), dtype), dtype, entries + i);
-        }
+      char* to = reinterpret_cast<char*>(slots + slot) + place_in_word(source, dtype);
+      __builtin_assume(__isGlobal(source));
+#pragma unroll 4
+      for (int i = 0; i < N; ++i, source += size_of(dtype), to += size_of(dtype)) {
+        float entry = neutral;
+        if (wanted >> i & 1) decode<1>(load_bits<1>(source, dtype), dtype, &entry);
+        store<1>(to, dtype, &entry);
       }
-      store<N>(reinterpret_cast<char*>(slots + slot) + place_in_word(source, dtype), dtype, entries);
     };
     fill(values_, from.values, from.rows.values, Op::kFields & kExponential ? -INFINITY : 0);
     if (Op::kHasCotangent) fill(cotangent_, from.cotangent, from.rows.cotangent, 0);

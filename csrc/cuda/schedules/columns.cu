@@ -83,7 +83,7 @@ class Round {
   }
 
   __device__ __forceinline__ void start_fill() const {
-    for_each_line<8>(
+    for_each_line<Op::kHasCotangent ? 4 : 8>(
         [&](int line) {
           if (rows_[0].reaches(line)) stage_.start_fill(slot(line), place(line));
         },
@@ -237,8 +237,7 @@ __global__ void __launch_bounds__(kMaxColumnsThreads, kResidentBlocks<Op, Format
   const SummaryTable<S> table{static_cast<float*>(stage.end()), geometry.table_size};
   const ClusterExchange<Op> exchange(
       {table.words + table.size * field_count(Op::kFields), geometry.tile_rows});
-  const int64_t tiles = rows.outer * geometry.tiles_across;
-  const int item = own_item(rows.phase);
+  const unsigned item = own_item(rows.phase);
   const int64_t tile = sharing.by_parts.divide(item);
   const int part = item - tile * sharing.parts;
   const int64_t begin = part * geometry.part_lines;
@@ -259,10 +258,9 @@ __global__ void __launch_bounds__(kMaxColumnsThreads, kResidentBlocks<Op, Format
   if (geometry.part_lines <= geometry.round_lines) {
     const auto round = round_of(strip, first);
     round.start_fill();
-    if (const int64_t later = sharing.by_parts.divide(int64_t{item} + ahead);
-        N > 1 && ahead && later < tiles) {
+    if (N > 1 && ahead && item + ahead < gridDim.x) {
       wait_for_copies();
-      round_of(strip_of(later), first).prefetch();
+      round_of(strip_of(sharing.by_parts.divide(item + ahead)), first).prefetch();
     }
     if (rows.phase != Phase::kFinish) round.summarise(summaries);
   } else {
@@ -294,7 +292,6 @@ __global__ void __launch_bounds__(kMaxColumnsThreads, kResidentBlocks<Op, Format
       merge_parts(sharing, exchange, table, strip.row_count, thread, threads);
     }
     strip.for_each_row([&](int i, int index) { summaries[i] = table.get(index); });
-    __syncthreads();
   }
 
   if (rows.phase == Phase::kSummarise) {
