@@ -100,9 +100,11 @@ def test_block_size_forces_the_online_kernel(threads):
     assert (plan["schedule"], plan["threads"]) == ("online", threads)
 
 
-def test_one_long_row_uses_the_whole_gpu():
-    plan = native.plan_cuda((1, 2**26, 1), "float32", scratch_words=4096, device={})
-    assert plan["schedule"] == "two_pass" and plan["parts"] >= 132
+@pytest.mark.parametrize(("options", "schedule"), [([], "split"), (["scale"], "two_pass")])
+def test_one_long_row_uses_the_whole_gpu(options, schedule):
+    shape = (1, 2**26, 1)
+    plan = native.plan_cuda(shape, "float32", options=options, scratch_words=4096, device={})
+    assert plan["schedule"] == schedule and plan["parts"] >= 132
 
 
 def test_without_scratch_no_row_is_split():

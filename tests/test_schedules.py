@@ -136,6 +136,22 @@ def test_rows_that_queue_for_the_chip(shape):
     check("softmax", "cuda", x, axis=1)
 
 
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype"),
+    [
+        ("softmax", (3, 2**23 + 1), "float32"),
+        ("softmax", (1, 2**24 + 8), "bfloat16"),
+        ("log_softmax", (2, 2**24 - 3), "float16"),
+    ],
+)
+def test_rows_that_overflow_the_chip(name, shape, dtype):
+    """A rising row moves its maximum at every step."""
+    x = random_values(shape, dtype)
+    x[0] = np.linspace(-8, 8, shape[1])
+    assert "read twice" in jax_softmax.explain(x, function=name).reason
+    check(name, "cuda", x, axis=1)
+
+
 def test_graph_replay_gives_the_eager_bits(schedule):
     def step(x):
         return 40 * jax_softmax.softmax(x, 1, backend="cuda")

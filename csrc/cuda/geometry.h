@@ -26,6 +26,7 @@ constexpr int max_staged_threads(bool is_general) { return is_general ? 512 : 10
 // On each multiprocessor, when the rows of a split launch queue for the chip.
 inline constexpr int kQueuedBlocks = 2;
 inline constexpr int kMaxColumnsThreads = 256;
+inline constexpr int kColumnsBlocks = 3;  // Of that size, that a multiprocessor has registers for.
 inline constexpr int kMaxMergeThreads = 512;
 inline constexpr int kSpanSlots = 16;
 inline constexpr int kGeneralSpanSlots = 4;
@@ -103,6 +104,11 @@ inline int64_t packs_in_part(int64_t packs, int64_t parts) {
   return round_up<int64_t>(ceil_div(packs, parts), 8);
 }
 
+// Whether kSplit can take a row that is larger than the shared memory of all its parts.
+JS_INLINE constexpr bool may_overflow(Variant variant, unsigned fields) {
+  return variant == Variant::kPlain && !(fields & kPicked);
+}
+
 // kStaged, kCluster, kSplit and kTwoPass, in packs.
 struct StagedGeometry {
   int64_t part_packs;
@@ -111,6 +117,9 @@ struct StagedGeometry {
   StagedGeometry(const Rows& rows, const Plan& plan) : granule(plan.granule) {
     part_packs = packs_in_part(std::max<int64_t>(rows.width / plan.pack, 1), plan.parts);
     round_packs = std::min<int64_t>(part_packs, plan.slots * plan.threads);
+    if (meeting_of(rows, plan) == Meeting::kScratch) {
+      part_packs = round_packs = plan.shared_bytes / (kPackBytes * input_count(rows));
+    }
     shared_bytes = round_packs * kPackBytes * input_count(rows);
   }
 };

@@ -26,9 +26,10 @@ Plan plan_forced(const Call& call, Schedule schedule) {
       return plan_block_cluster(call);
     case Schedule::kStaged:
     case Schedule::kCluster:
-    case Schedule::kSplit:
     case Schedule::kTwoPass:
       return plan_staged(call, schedule);
+    case Schedule::kSplit:
+      return plan_split(call);
     default:
       return plan_columns(call, schedule);
   }
@@ -98,15 +99,13 @@ int Call::parts_near(int64_t wanted, Schedule schedule) const {
 }
 
 // Half of the blocks on the chip. L2 would drop what was fetched a whole turn early.
-int Call::prefetch_distance(const Plan& plan) const {
+int Call::prefetch_distance(const Plan& plan, int blocks) const {
   if (rows.phase != Phase::kWhole || has_lengths) return 0;
-  if (plan.schedule == Schedule::kSplit) {
-    const int on_chip = kQueuedBlocks * device.multiprocessors;
-    return rows.outer * plan.parts > on_chip ? on_chip / 2 : 0;
-  }
-  // A second block on a multiprocessor keeps memory busy better than a prefetch does.
+  const int half = blocks * device.multiprocessors / 2;
+  if (plan.schedule == Schedule::kSplit) return half;
+  // A second cluster's block on a multiprocessor keeps memory busy better than a prefetch does.
   if (plan.shared_bytes <= shared_bytes_for(2)) return 0;
-  return std::max(device.multiprocessors / plan.parts / 2, 1) * plan.parts;
+  return std::max(half / plan.parts, 1) * plan.parts;
 }
 
 Plan plan_online(const Call& call, int threads, const char* reason) {

@@ -29,7 +29,7 @@ enum class Schedule : int32_t {
   kBlockCluster,    // A row a cluster of blocks, in registers.
   kStaged,          // A row a block, in shared memory.
   kCluster,         // A row a cluster, in shared memory.
-  kSplit,           // A row over many blocks, which meet in scratch memory.
+  kSplit,           // A row over many blocks, which keep what fits and meet in scratch memory.
   kTwoPass,         // A row over many blocks, which read it twice.
   kColumns,         // An axis other than the last: a tile of neighbouring rows a block,
   kColumnsCluster,  // a cluster,

@@ -1,4 +1,5 @@
 // Plans for rows along an axis other than the last.
+#include <climits>
 #include <numeric>
 
 #include "cuda/planner.h"
@@ -62,6 +63,38 @@ int64_t wanted_parts(const Call& call, const Tile& tile) {
   return ceil_power_of_two(std::max(ceil_div<int64_t>(tile.bytes(), part_bytes), to_fill_gpu));
 }
 
+void set_threads(const Call& call, int threads, int round_lines, Plan& plan) {
+  const int fewest = plan.schedule == Schedule::kColumnsCluster ? Tile(call, plan).rows : 1;
+  const int depth = std::max(threads / plan.lanes, ceil_div(fewest, plan.lanes));
+  plan.threads = plan.lanes * depth;
+  plan.slots = ceil_div(round_lines, depth);
+  plan.shared_bytes = ColumnsGeometry(call.rows, plan).shared_bytes;
+}
+
+// For 16-bit exponentials on narrow slabs, where instructions set the pace. Each warp pays for a
+// merge, so this takes the fewest that leave shared memory for as many warps as the registers
+// allow.
+Plan with_fewest_warps(const Call& call, const Tile& tile, const Plan& usual) {
+  constexpr int kResidentWarps = kColumnsBlocks * kMaxColumnsThreads / kWarpSize;
+  Plan best = usual;
+  int fewest = INT_MAX;
+  for (const int warps : {4, 3, 6, 8}) {
+    for (const int parts : {2, 4, 6, 8, 12, 16}) {
+      if (parts > call.device.max_cluster_blocks || parts * warps >= fewest) continue;
+      Plan plan = usual;
+      plan.parts = parts;
+      set_threads(call, warps * kWarpSize, ceil_div<int64_t>(tile.lines, parts), plan);
+      const int blocks = kResidentWarps / warps;
+      if (ceil_div(plan.threads, kWarpSize) == warps &&
+          plan.shared_bytes <= call.shared_bytes_for(blocks) + kStaticSharedBytes) {
+        best = plan;
+        fewest = parts * warps;
+      }
+    }
+  }
+  return best;
+}
+
 bool holds_tiles(const Call& call, const Plan& plan) {
   if (plan.refusal) return false;
   const ColumnsGeometry geometry(call.rows, plan);
@@ -101,11 +134,12 @@ Plan plan_columns(const Call& call, Schedule schedule) {
   const int thread_bytes = plan.pack > 1 ? 160 : 160 / call.size * call.inputs;
   const int threads = std::clamp<int64_t>(
       floor_power_of_two(round_lines * tile.line_bytes / thread_bytes), kWarpSize, kUsualThreads);
-  const int fewest_threads = schedule == Schedule::kColumnsCluster ? tile.rows : 1;
-  const int depth = std::max(threads / plan.lanes, ceil_div(fewest_threads, plan.lanes));
-  plan.threads = plan.lanes * depth;
-  plan.slots = has_one_round ? ceil_div(round_lines, depth) : std::max(round_lines / depth, 1);
-  plan.shared_bytes = ColumnsGeometry(rows, plan).shared_bytes;
+  set_threads(call, threads, round_lines, plan);
+  const bool fills_gpu = tile.count * plan.parts >= 4 * call.device.multiprocessors;
+  if (schedule == Schedule::kColumnsCluster && keeps_part && has_one_round && fills_gpu &&
+      plan.pack == 8 && call.inputs == 1 && tile.rows < kWarpSize) {
+    plan = with_fewest_warps(call, tile, plan);
+  }
   // Tiles that share 128-byte lines already fetch them for each other.
   const bool owns_lines = tile.rows >= rows.inner || plan.lanes * kPackBytes >= kLineBytes;
   if (keeps_part && has_one_round && plan.pack > 1 && owns_lines) {

@@ -1,16 +1,10 @@
 // Plans for contiguous rows that go through shared memory.
-#include <cmath>
-
 #include "cuda/planner.h"
 
 namespace jax_softmax::cuda {
 namespace {
 
 constexpr int kSummaryPartBytes = 4 * kRoundBytes;
-
-int64_t part_bytes(const Call& call, int64_t parts) {
-  return call.bytes_of(packs_in_part(call.row_packs(), parts));
-}
 
 // Options, or an exponential beside a cotangent, leave few instructions for a thread's set-up.
 bool is_arithmetic_heavy(const Call& call) {
@@ -34,52 +28,15 @@ int64_t cluster_parts(const Call& call) {
   const int64_t one_wave =
       std::min<int64_t>(call.device.multiprocessors * 3 / 4 / call.rows.outer, kPortableCluster);
   if (!call.has_very_few_rows() && one_wave > kPortableCluster / 2 &&
-      part_bytes(call, one_wave) <= call.shared_bytes_for(1)) {
+      call.part_bytes(one_wave) <= call.shared_bytes_for(1)) {
     return one_wave;
   }
   return round_up<int64_t>(parts, 4);  // Other sizes leave multiprocessors unused.
 }
 
-// How a split launch's rows take turns on the chip, if `blocks` share each multiprocessor.
-struct Waves {
-  int64_t fewest_parts, rows_on_chip, count;
-
-  Waves(const Call& call, int blocks)
-      : fewest_parts(
-            ceil_div<int64_t>(call.row_bytes(), call.shared_bytes_for(blocks) - 2 * kLineBytes)),
-        rows_on_chip(std::max<int64_t>(blocks * call.device.multiprocessors / fewest_parts, 1)),
-        count(ceil_div(call.rows.outer, rows_on_chip)) {}
-
-  // Many waves of many rows would all load together and then all write. Tickets break that step.
-  bool suit_tickets() const { return rows_on_chip > 2 && count > 2; }
-};
-
-// Rows that the chip holds all at once get a block on each multiprocessor. More rows queue for it
-// in smaller parts, so that a multiprocessor has another block to run while one waits.
-int64_t split_parts(const Call& call) {
-  const int64_t chip = call.device.multiprocessors, rows = call.rows.outer;
-  if (const int64_t fewest = Waves(call, 1).fewest_parts; fewest <= chip / rows) {
-    // Each part reads every other's summary, at about the cost of 512 bytes of input.
-    return std::clamp<int64_t>(std::sqrt(call.row_bytes() / 512), fewest, chip / rows);
-  }
-  const Waves waves(call, kQueuedBlocks);
-  return waves.suit_tickets() ? waves.fewest_parts
-                              : kQueuedBlocks * chip / ceil_div(rows, waves.count);
-}
-
-bool is_queued(const Call& call, const Plan& plan) {
-  return plan.schedule == Schedule::kSplit &&
-         call.rows.outer * plan.parts > call.device.multiprocessors;
-}
-
-int most_part_bytes(const Call& call, const Plan& plan) {
-  return call.shared_bytes_for(is_queued(call, plan) ? kQueuedBlocks : 1);
-}
-
 int64_t wanted_parts(const Call& call, Schedule schedule) {
   if (call.rows.phase == Phase::kFinish) return ceil_div<int64_t>(call.row_bytes(), kRoundBytes);
   if (schedule == Schedule::kCluster) return cluster_parts(call);
-  if (schedule == Schedule::kSplit) return split_parts(call);
   return ceil_div<int64_t>(call.row_bytes(), 2 * kRoundBytes);
 }
 
@@ -87,10 +44,8 @@ int staged_threads(const Call& call, const Plan& plan, int round_bytes) {
   const bool is_alone = call.rows.outer * plan.parts <= call.device.multiprocessors;
   const int fewest_packs = is_alone ? 3 : is_arithmetic_heavy(call) ? 12 : 6;  // For each thread.
   // Registers leave room for three blocks on a multiprocessor only with the usual threads.
-  int most = is_alone || round_bytes > call.shared_bytes_for(3) ? 2 * kUsualThreads : kUsualThreads;
-  const int register_limit = max_staged_threads(call.variant == Variant::kGeneral);
-  if (plan.schedule == Schedule::kSplit && call.inputs == 1) most = register_limit;
-  if (is_queued(call, plan)) most = register_limit / kQueuedBlocks;
+  const int most =
+      is_alone || round_bytes > call.shared_bytes_for(3) ? 2 * kUsualThreads : kUsualThreads;
   return std::clamp<int64_t>(floor_power_of_two(round_bytes / (fewest_packs * kPackBytes)),
                              is_alone ? kUsualThreads : 2 * kWarpSize, most);
 }
@@ -99,8 +54,6 @@ const char* staged_reason(Schedule schedule) {
   switch (schedule) {
     case Schedule::kCluster:
       return "A cluster's blocks share a row.";
-    case Schedule::kSplit:
-      return "Blocks all over the GPU share a row.";
     case Schedule::kTwoPass:
       return "Many blocks summarise a long row, and a later launch merges their summaries.";
     default:
@@ -110,7 +63,7 @@ const char* staged_reason(Schedule schedule) {
 
 bool holds_rows(const Call& call, const Plan& plan, int most_bytes) {
   return !plan.refusal &&
-         part_bytes(call, plan.parts) <= std::min(most_bytes, call.shared_bytes_for(1));
+         call.part_bytes(plan.parts) <= std::min(most_bytes, call.shared_bytes_for(1));
 }
 
 Plan plan_wide_summary(const Call& call) {
@@ -147,7 +100,7 @@ Plan plan_wide_rows(const Call& call) {
   const Plan cluster = plan_staged(call, Schedule::kCluster);
   if (suits_cluster(call, cluster)) return cluster;
   if (holds_rows(call, alone, call.shared_bytes_for(2))) return alone;
-  const Plan split = plan_staged(call, Schedule::kSplit);
+  const Plan split = plan_split(call);
   if (!split.refusal) return split;
   const Plan two_pass = plan_staged(call, Schedule::kTwoPass);
   return !two_pass.refusal ? two_pass : !cluster.refusal ? cluster : alone;
@@ -161,13 +114,10 @@ Plan plan_staged(const Call& call, Schedule schedule) {
   plan.parts = call.parts_near(wanted_parts(call, schedule), schedule);
   if (!plan.parts) return refusal(kNeedsSharing);
 
-  const int64_t bytes = part_bytes(call, plan.parts);
-  const bool is_split = meeting_of(call.rows, plan) == Meeting::kScratch;
-  const bool keeps_part =
-      is_split || (call.rows.phase == Phase::kWhole && schedule != Schedule::kTwoPass);
+  const int64_t bytes = call.part_bytes(plan.parts);
+  const bool keeps_part = call.rows.phase == Phase::kWhole && schedule != Schedule::kTwoPass;
   const bool has_one_round =
-      bytes <= most_part_bytes(call, plan) && (keeps_part || bytes <= 2 * kRoundBytes);
-  if (is_split && !has_one_round) return refusal(kTooWide);
+      bytes <= call.shared_bytes_for(1) && (keeps_part || bytes <= 2 * kRoundBytes);
   const int round_bytes = has_one_round ? bytes
                           : keeps_part  ? call.shared_bytes_for(2)
                                         : kRoundBytes;
@@ -178,7 +128,6 @@ Plan plan_staged(const Call& call, Schedule schedule) {
   plan.granule = call.granule_for(plan.threads);
   plan.shared_bytes = StagedGeometry(call.rows, plan).shared_bytes;
   if (keeps_part && has_one_round) plan.ahead = call.prefetch_distance(plan);
-  plan.takes_tickets = is_split && Waves(call, kQueuedBlocks).suit_tickets();
   return plan;
 }
 

@@ -60,6 +60,7 @@ struct Call {
   int64_t row_packs() const { return std::max<int64_t>(rows.width / pack, 1); }
   int64_t bytes_of(int64_t packs) const { return packs * kPackBytes * inputs; }
   int64_t row_bytes() const { return bytes_of(row_packs()); }
+  int64_t part_bytes(int64_t parts) const { return bytes_of(packs_in_part(row_packs(), parts)); }
   bool is_ragged() const {
     return rows.width % pack || (rows.outer > 1 && rows.values.outer_stride % pack);
   }
@@ -81,8 +82,8 @@ struct Call {
   // The count nearest to `wanted` that `schedule` can run, or 0 if its blocks cannot share a row.
   int parts_near(int64_t wanted, Schedule schedule) const;
 
-  // For Plan::ahead, once the rest of the plan is set.
-  int prefetch_distance(const Plan& plan) const;
+  // For Plan::ahead, once the rest of the plan is set. `blocks` are on each multiprocessor.
+  int prefetch_distance(const Plan& plan, int blocks = 1) const;
 };
 
 // Each returns a refusal where its schedule cannot run.
@@ -91,6 +92,7 @@ Plan plan_span(const Call& call);
 Plan plan_held(const Call& call, Schedule schedule);
 Plan plan_block_cluster(const Call& call);
 Plan plan_staged(const Call& call, Schedule schedule);
+Plan plan_split(const Call& call);
 Plan plan_columns(const Call& call, Schedule schedule);
 
 // Each chooses among its schedules. Only the first refuses, for rows that suit none.

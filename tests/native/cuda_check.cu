@@ -56,8 +56,8 @@ void record(std::string_view kernel, const std::string& name, const std::string&
   if (++failed <= 40) std::printf("%s, %s: %s\n", kernel.data(), name.c_str(), fault.c_str());
 }
 
-void run(const RowsCase& spec, std::optional<Schedule> schedule) {
-  const cuda::Request request{schedule ? 64 : spec.width / 256, 0, schedule};
+void run(const RowsCase& spec, std::optional<Schedule> schedule, int64_t scratch_words) {
+  const cuda::Request request{scratch_words, 0, schedule};
   RowsData data(spec);
   DeviceCopies copies;
   const Problem problem = data.problem(std::ref(copies));
@@ -167,9 +167,19 @@ void run_forced(const cuda::DeviceFacts& device, int variants) {
     if (needs_clusters && device.max_cluster_blocks == 1) continue;
     for (const auto& call : kCalls) {
       for (int variant = 0; variant < variants; ++variant) {
-        run(make_case(call, shape, variant, random), shape.schedule);
+        run(make_case(call, shape, variant, random), shape.schedule, 64);
       }
     }
+  }
+}
+
+// Scratch for only two parts makes a row of this width overflow their shared memory.
+void run_overflowing() {
+  Random random;
+  for (const auto& call : kCalls) {
+    if (call.second != Phase::kWhole) continue;
+    const int words = visit_op(call.first, [](auto op) { return field_count(op.kFields); });
+    run(make_case(call, {{}, 7, 250001, 1}, 0, random), Schedule::kSplit, 4 * words);
   }
 }
 
@@ -185,7 +195,8 @@ void run_planned(int cases) {
     };
     const int64_t inner = random.below(2) ? 1 : size(10), width = size(18), outer = size(18);
     const auto call = kCalls[random.below(std::size(kCalls))];
-    run(make_case(call, {{}, outer, width, inner}, random.below(4), random), std::nullopt);
+    run(make_case(call, {{}, outer, width, inner}, random.below(4), random), std::nullopt,
+        width / 256);
   }
 }
 
@@ -215,6 +226,7 @@ int main(int count, char** arguments) {
   }
   const int variants = count > 1 ? std::atoi(arguments[1]) : 3;
   check::run_forced(device, variants);
+  check::run_overflowing();
   check::run_planned(count > 2 ? std::atoi(arguments[2]) : 200);
   check::run_merges();
   std::printf("%d passed, %d failed\n", check::passed, check::failed);

@@ -1,4 +1,4 @@
-// How the blocks that share rows see each other's summaries.
+// How blocks share rows, and how those of a cluster see each other's summaries.
 //
 // A launch is a list of items, each one part of a tile of rows. A block takes one.
 #pragma once

@@ -52,6 +52,21 @@ struct Streams {
             Op::kHasCotangent ? load_bits<N>(cotangent, dtype(rows.cotangent)) : uint4{}};
   }
 
+  // A whole pack of each input, past L1, which shared memory may have left small.
+  __device__ __forceinline__ InputBits load_through_l2() const {
+    const auto pack_at = [](const char* from) {
+      return __ldcg(reinterpret_cast<const uint4*>(from));
+    };
+    return {pack_at(values), Op::kHasCotangent ? pack_at(cotangent) : uint4{}};
+  }
+
+  // A hint, for one thread to give.
+  __device__ __forceinline__ void prefetch(int entries) const {
+    if (entries < 8) return;
+    prefetch_run(values, entries * size(rows.values));
+    if (Op::kHasCotangent) prefetch_run(cotangent, entries * size(rows.cotangent));
+  }
+
   template <int N>
   __device__ __forceinline__ Pack<Op, N> unpack(const InputBits& bits) const {
     Pack<Op, N> pack{};

@@ -219,12 +219,13 @@ __device__ __forceinline__ void merge_parts(const Sharing& sharing,
 
 // As many blocks as leave a thread registers for its summaries.
 template <class Op, class Format>
-inline constexpr int kResidentBlocks = Format::kPack == 1                               ? 4
-                                       : field_count(Op::kFields) * Format::kPack <= 16 ? 3
-                                                                                        : 2;
+constexpr int resident_blocks() {
+  if (Format::kPack == 1) return kColumnsBlocks + 1;
+  return field_count(Op::kFields) * Format::kPack <= 16 ? kColumnsBlocks : kColumnsBlocks - 1;
+}
 
 template <class Op, class Format>
-__global__ void __launch_bounds__(kMaxColumnsThreads, kResidentBlocks<Op, Format>)
+__global__ void __launch_bounds__(kMaxColumnsThreads, resident_blocks<Op, Format>())
     columns_kernel(const __grid_constant__ typename Format::Params params,
                    const __grid_constant__ Sharing sharing,
                    const __grid_constant__ ColumnsGeometry geometry, Divisor by_tiles_across,

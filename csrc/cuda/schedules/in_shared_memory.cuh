@@ -29,15 +29,7 @@ class RowRound {
     for (int i = first; i < packs_; i += blockDim.x) start_fill_of(i);
   }
 
-  // For one thread to call.
-  __device__ __forceinline__ void prefetch() const {
-    const int entries = packs_ * N;
-    if (entries < 8) return;
-    prefetch_run(streams_.values, entries * streams_.size(streams_.rows.values));
-    if (Op::kHasCotangent) {
-      prefetch_run(streams_.cotangent, entries * streams_.size(streams_.rows.cotangent));
-    }
-  }
+  __device__ __forceinline__ void prefetch() const { streams_.prefetch(packs_ * N); }
 
   __device__ __forceinline__ SummaryOf<Op> summarise() const {
     auto summary = SummaryOf<Op>::empty();

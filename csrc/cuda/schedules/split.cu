@@ -2,82 +2,85 @@
 // scratch. Items start in order, and a block takes its next only once its row has met. The blocks
 // are at least as many as a row's parts, so the earliest row that has not met is wholly in
 // progress.
+#include "cuda/device/scratch_exchange.cuh"
 #include "cuda/schedules/in_shared_memory.cuh"
 #include "cuda/schedules/schedules.cuh"
 
 namespace jax_softmax::cuda {
 namespace {
 
-// Blocks poll scratch, which is safe because a cooperative launch keeps them all resident.
-template <class Op>
-class ScratchExchange {
+// The packs of a row that follow those in shared memory. They go through registers in both passes,
+// and the parts take turns along them. The second pass goes backwards, from what L2 still holds.
+template <class Op, class Format>
+class Overflow {
  public:
-  using S = SummaryOf<Op>;
+  static constexpr int N = Format::kPack;
 
-  // `scratch` is a ticket counter and then [rows, fields, parts + 1]. The last slot is the row's.
-  __device__ ScratchExchange(uint32_t* scratch, int parts) : scratch_(scratch), parts_(parts) {}
+  __device__ __forceinline__ Overflow(const RowPart<Op, Format>& part, int parts)
+      : part_(part),
+        step_(parts * kSlots * blockDim.x),
+        begin_(parts * part.round_packs + part.index * kSlots * blockDim.x + threadIdx.x),
+        next_(begin_) {}
 
-  // All threads of the grid call this, and then `open` before anything else.
-  __device__ __forceinline__ void clear(int64_t rows) const {
-    const int64_t words = 1 + rows * kFieldCount * (parts_ + 1), threads = gridDim.x * blockDim.x;
-#pragma unroll 1
-    for (int64_t word = blockIdx.x * blockDim.x + threadIdx.x; word < words; word += threads) {
-      scratch_[word] = word == 0 ? gridDim.x : kNotPosted;
+  // Keeps memory busy while the block summarises what it holds.
+  __device__ __forceinline__ void prefetch() const {
+    if (threadIdx.x != 0 || !has_more()) return;
+    next_place().prefetch(min(packs_left(), kSlots * blockDim.x) * N);
+  }
+
+  __device__ __forceinline__ void add_to(SummaryOf<Op>& summary) {
+    if (!has_more()) return;
+    RunningSummary<Math, Op::kFields> running;
+    running.add(summary);
+    for (; has_more(); next_ += step_) {
+      auto own = SummaryOf<Op>::empty();
+      for_each_pack([&](Pack<Op, N> pack, const auto&) { pack.merge_into(own); });
+      running.add(own);
     }
-  }
-  __device__ __forceinline__ void open() const { cooperative_groups::this_grid().sync(); }
-
-  // The first item that no block has yet.
-  __device__ __forceinline__ uint32_t take_ticket() const { return atomicAdd(scratch_, 1); }
-
-  __device__ __forceinline__ void post(int64_t row, int part, S summary) const {
-    summary.for_each_field([&](int field, float value) {
-      *slot(row, field, part) = min(__float_as_uint(value), kNotPosted - 1);
-    });
+    summary = running.result();
   }
 
-  // For a whole block. Every thread gets the result.
-  __device__ __forceinline__ S merge_parts(int64_t row) const {
-    S summary = S::empty();
-#pragma unroll 1
-    for (int part = threadIdx.x; part < parts_; part += blockDim.x) summary.merge(fetch(row, part));
-    return merge_block(summary, threadIdx.x, blockDim.x);
-  }
-
-  // Many blocks that each read every part would hold up the loads of queued rows. So the last part
-  // merges for all. Only thread 0 gets the result.
-  __device__ __forceinline__ S merge_parts_once(int64_t row, int part) const {
-    if (part < parts_ - 1) return threadIdx.x == 0 ? fetch(row, parts_) : S::empty();
-    const S summary = merge_parts(row);
-    if (threadIdx.x == 0) post(row, parts_, summary);
-    return summary;
+  // After `add_to`.
+  __device__ __forceinline__ void write(const FinishOf<Op>& finish, float reference) {
+    while (kExists && (next_ -= step_) >= begin_) {
+      for_each_pack([&](Pack<Op, N> pack, const auto& place) {
+        pack.weigh(reference);
+        place.write(pack, finish);
+      });
+    }
   }
 
  private:
-  static constexpr int kFieldCount = field_count(Op::kFields);
-  // A NaN that `post` turns into another. Each word announces itself, so no fence is needed.
-  static constexpr uint32_t kNotPosted = ~0u;
+  static constexpr bool kExists = may_overflow(Format::kVariant, Op::kFields);
+  static constexpr int kSlots = Op::kHasCotangent ? 2 : 4;
 
-  __device__ __forceinline__ volatile uint32_t* slot(int64_t row, int field, int part) const {
-    return scratch_ + 1 + (row * kFieldCount + field) * (parts_ + 1) + part;
+  __device__ bool has_more() const { return kExists && next_ < part_.cut.packs; }
+  __device__ unsigned packs_left() const { return min(part_.cut.packs - next_, int64_t{step_}); }
+  __device__ __forceinline__ Streams<Op, Format> next_place() const {
+    return Streams<Op, Format>::at(Format::rows(part_.params), part_.row) + part_.cut.head +
+           next_ * N;
   }
 
-  __device__ __forceinline__ S fetch(int64_t row, int part) const {
-    S summary = S::empty();
-    for (bool waiting = true; waiting;) {
-      waiting = false;
-      summary.for_each_field([&](int field, float& value) {
-        const uint32_t bits = *slot(row, field, part);
-        waiting |= bits == kNotPosted;
-        value = __uint_as_float(bits);
+  template <class Visit>
+  __device__ __forceinline__ void for_each_pack(Visit visit) const {
+    const auto first = next_place();
+    const unsigned packs = packs_left();
+    const auto for_each_slot = [&](auto use) {
+      for_each_index<kSlots>([&](int slot) {
+        if (slot == 0 || slot * blockDim.x < packs) use(slot, first + slot * blockDim.x * N);
       });
-      if (waiting) __nanosleep(100);  // Polling at full speed delays the posts.
-    }
-    return summary;
+    };
+    InputBits bits[kSlots];
+    for_each_slot([&](int slot, const auto& place) { bits[slot] = place.load_through_l2(); });
+    const Row<Op, Format> row(part_.params, part_.row);
+    for_each_slot([&](int slot, const auto& place) {
+      visit(row.complete(part_.params, place.template unpack<N>(bits[slot]), 0), place);
+    });
   }
 
-  uint32_t* scratch_;
-  int parts_;
+  const RowPart<Op, Format>& part_;
+  const int step_, begin_;
+  int64_t next_;
 };
 
 template <class Op, class Format>
@@ -99,7 +102,11 @@ __global__ void __launch_bounds__(max_staged_threads(Format::kGeneral), 1)
     auto loose = part.load_loose();
     if (item == blockIdx.x) exchange.open();
 
-    auto summary = part.merge_threads(part.first_round().summarise(), loose);
+    Overflow<Op, Format> overflow(part, sharing.parts);
+    overflow.prefetch();
+    auto summary = part.first_round().summarise();
+    overflow.add_to(summary);
+    summary = part.merge_threads(summary, loose);
     if (threadIdx.x == 0) {
       exchange.post(part.row, part.index, summary);
       // This keeps memory busy during the wait. Any sooner, it would delay the row's own loads.
@@ -127,6 +134,7 @@ __global__ void __launch_bounds__(max_staged_threads(Format::kGeneral), 1)
     }
     const auto finish = make_finish<Op>(rows, part.row, summary, summary.max);
     part.write_loose(loose, finish, summary.max);
+    overflow.write(finish, summary.max);
     if (next < items) {
       part.first_round().write_and_fill(finish, summary.max, part_of(next).first_round());
     } else {
@@ -139,7 +147,6 @@ __global__ void __launch_bounds__(max_staged_threads(Format::kGeneral), 1)
 
 cudaError_t launch_split(const Launch& launch) {
   const Rows& rows = launch.problem.rows;
-  if (rows.phase == Phase::kFinish) return launch_staged(launch);  // The parts need not meet.
   const Plan& plan = launch.plan;
   const StagedGeometry geometry(rows, plan);
   const Sharing sharing(rows, plan);
