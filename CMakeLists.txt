@@ -16,15 +16,23 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 include_directories(csrc)
 
+# For code that runs once a call. Parsing headers is most of its build, so a target is one file.
+function(compile_as_glue target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
+endfunction()
+
 add_subdirectory(csrc/cpu)
 
 # The part of ffi/ that the native checks share. It needs neither Python nor XLA.
 set(declaration_sources ${PROJECT_SOURCE_DIR}/csrc/ffi/declarations.cc)
 add_library(jax_softmax_declarations STATIC ${declaration_sources})
+compile_as_glue(jax_softmax_declarations)
 
 # Plans need no CUDA, so that every build can explain and test them.
 file(GLOB plan_sources CONFIGURE_DEPENDS csrc/cuda/plan/*.cc csrc/cuda/sample/plan.cc)
 add_library(jax_softmax_plan STATIC ${plan_sources})
+compile_as_glue(jax_softmax_plan)
 
 if(JAX_SOFTMAX_CUDA)
   set(CMAKE_CUDA_STANDARD 17)
@@ -70,12 +78,18 @@ if(JAX_SOFTMAX_EXTENSION)
   file(GLOB ffi_sources CONFIGURE_DEPENDS csrc/ffi/*.cc)
   list(REMOVE_ITEM ffi_sources ${declaration_sources})
   add_library(jax_softmax_ffi STATIC ${ffi_sources})
+  compile_as_glue(jax_softmax_ffi)
   target_include_directories(jax_softmax_ffi SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
   target_compile_options(jax_softmax_ffi PRIVATE -Wall -Wextra)
   target_link_libraries(jax_softmax_ffi PUBLIC jax_softmax_cpu jax_softmax_cuda jax_softmax_declarations)
 
   nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS
     csrc/module.cc csrc/binding/explain.cc csrc/binding/into.cc csrc/binding/row_ops.cc)
+  get_target_property(nanobind_library _native LINK_LIBRARIES)
+  list(FILTER nanobind_library INCLUDE REGEX "^nanobind-static")
+  foreach(target _native ${nanobind_library})
+    compile_as_glue(${target})
+  endforeach()
   target_compile_options(_native PRIVATE -Wall -Wextra)
   target_link_libraries(_native PRIVATE jax_softmax_ffi)
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
@@ -90,8 +104,8 @@ if(JAX_SOFTMAX_EXTENSION)
     list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^.+$" "\"\\0\"" OUTPUT_VARIABLE quoted)
     list(JOIN quoted "," cuda_architectures)
   endif()
-  set_source_files_properties(csrc/module.cc PROPERTIES COMPILE_DEFINITIONS
-    "JS_CUDA_VERSION=${cuda_version};JS_CUDA_ARCHITECTURES=${cuda_architectures}")
+  target_compile_definitions(_native PRIVATE
+    "JS_CUDA_VERSION=${cuda_version}" "JS_CUDA_ARCHITECTURES=${cuda_architectures}")
 
   install(TARGETS _native LIBRARY DESTINATION jax_softmax)
 endif()

@@ -2,6 +2,7 @@ option(JAX_SOFTMAX_CPU_CHECK "Build cpu_check, which judges the CPU kernels agai
 
 find_package(Threads REQUIRED)
 add_library(jax_softmax_cpu STATIC instruction_set.cc launch.cc parallel.cc plan.cc)
+compile_as_glue(jax_softmax_cpu)
 target_compile_options(jax_softmax_cpu PRIVATE -Wall -Wextra)
 target_link_libraries(jax_softmax_cpu PUBLIC Threads::Threads)
 
