@@ -1,5 +1,6 @@
 """Checks the public functions' arguments, and puts them in the form that the kernels take."""
 
+import contextlib
 import math
 import operator
 from collections.abc import Hashable, Sequence
@@ -70,6 +71,13 @@ def static_integer(name: str, value: Any) -> int:
         raise TypeError(f"{name} must be an integer known at trace time, not {value!r}") from None
 
 
+def static_number(name: str, value: Any) -> float:
+    if not (isinstance(value, jax.core.Tracer | str) or np.ndim(value) or np.iscomplexobj(value)):
+        with contextlib.suppress(TypeError):
+            return float(value)
+    raise TypeError(f"{name} must be a real number known at trace time, not {value!r}")
+
+
 def static_axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
     if axis_name is None:
         return ()
@@ -89,10 +97,8 @@ def check_softcap(softcap: float | None) -> float:
     """0 stands for None."""
     if softcap is None:
         return 0.0
-    if isinstance(softcap, jax.core.Tracer | str) or np.ndim(softcap):
-        raise TypeError(f"softcap must be a number known at trace time, not {softcap!r}")
     # Both the cap and its inverse must be normal float32 numbers.
-    if not 2.0**-126 <= float(softcap) <= 2.0**126:
+    if not 2.0**-126 <= static_number("softcap", softcap) <= 2.0**126:
         raise ValueError(f"softcap must be positive and finite in float32, not {softcap!r}")
     return float(softcap)
 
@@ -108,9 +114,7 @@ def check_causal(causal: Any) -> bool:
 def check_fill(fill: Any) -> float | None:
     if fill is None:
         return None
-    if isinstance(fill, jax.core.Tracer | str) or np.ndim(fill) or np.iscomplexobj(fill):
-        raise TypeError(f"fill must be a real number known at trace time, not {fill!r}")
-    if not float(fill) <= float(np.finfo(np.float32).max):
+    if not static_number("fill", fill) <= float(np.finfo(np.float32).max):
         raise ValueError(f"fill must be -inf or a number that is finite in float32, not {fill!r}")
     return float(fill)
 

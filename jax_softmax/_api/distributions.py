@@ -23,8 +23,9 @@ from jax_softmax._ops.soft_targets import SoftTargetsFunction
 # Both a temperature and its inverse must be normal float32 numbers.
 _COLDEST, _HOTTEST = 2.0**-126, 2.0**126
 
-# Calls traced under it take a temperature of either sign, as code that `fuse` replaces does.
-any_temperature = jax.make_user_context(False)
+# Calls traced under it take 1 / temperature in its place. That may be 0 or negative, as a scale in
+# the code that `fuse` replaces may.
+inverse_temperature = jax.make_user_context(False)
 
 
 @overload
@@ -177,7 +178,7 @@ def _checked_temperature(temperature: Any) -> Any:
     temperature = arguments.as_array("temperature", temperature)
     if jnp.iscomplexobj(temperature):
         raise TypeError("temperature must be real, not complex")
-    is_traced = isinstance(temperature, jax.core.Tracer) or any_temperature.value
+    is_traced = isinstance(temperature, jax.core.Tracer) or inverse_temperature.value
     if not is_traced and getattr(temperature, "is_fully_addressable", True):
         values = np.asarray(temperature).astype(np.float64)
         if (bad := values[~((values >= _COLDEST) & (values <= _HOTTEST))]).size:
@@ -212,9 +213,12 @@ def _rows(static: _Static, logits: jax.Array, where: Any, temperature: Any, *dty
             "the logits' shape with one entry a row"
         )
     temperature = arguments.with_rank(temperature, logits.ndim)
-    if any_temperature.value:
-        options = options._replace(scale=jnp.sign(jax.lax.stop_gradient(temperature)))
-        temperature = jnp.minimum(abs(temperature), _HOTTEST)
+    if inverse_temperature.value:
+        sign = jnp.where(temperature < 0, -1, 1).astype(temperature.dtype)
+        is_valid = sign * temperature <= _HOTTEST
+        rate = jnp.where(is_valid, sign * temperature, 1)
+        rate += jnp.where(rate < _COLDEST, _COLDEST, 0)  # A maximum would lose the gradient at 0.
+        return _Rows(setting, options._replace(scale=sign), logits, rate, is_valid)
     is_valid = (temperature >= _COLDEST) & (temperature <= _HOTTEST)
     return _Rows(setting, options, logits, 1 / jnp.where(is_valid, temperature, 1), is_valid)
 

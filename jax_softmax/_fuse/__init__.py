@@ -2,7 +2,7 @@
 
 Each line imports only from those below it.
 
-    api          the decorator: tracing, nnx state and `explain`
+    api          the decorator and `explain`; `nnx_state` and `trees` get the call traced
     interpreter  runs a plan in place of its jaxpr, through loops, calls and custom rules
     plan         decides about each softmax of one jaxpr; `report` holds what it says
     weights      a softmax whose result is stored; `rows`, a loss, entropy or divergence, run by

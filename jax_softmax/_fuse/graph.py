@@ -48,6 +48,12 @@ class Value:
     def dtype(self) -> np.dtype:
         return self.aval.dtype
 
+    @property
+    def only_user(self) -> "Node | None":
+        """The one step that needs it, if that has one result."""
+        is_only = len(self.users) == 1 and not self.is_output and len(self.users[0].outputs) == 1
+        return self.users[0] if is_only else None
+
     def made_by(self, *names: str) -> "Node | None":
         return self.node if self.node is not None and self.node.name in names else None
 

@@ -110,22 +110,16 @@ class Logits:
         is_one = scale.number is not None and abs(scale.number - 1) < 2**-22
         return None if is_one else scale, self.cap.number
 
-    def cap_then_temperature(self) -> tuple[float | None, Term | None] | None:
-        """As `entropy` takes them, if they can be put so."""
-        if self.cap is None:
-            if (
-                self.scale is not None
-                and self.scale.number is not None
-                and not _is_moderate(self.scale.number)
-            ):
+    def cap_then_rate(self) -> tuple[float | None, Term | None] | None:
+        """The softcap and 1 / temperature of `entropy`, if they can be put so."""
+        softcap, rate = None, self.scale
+        if self.cap is not None:
+            inner = 1.0 if self.scale is None else self.scale.number
+            if not _is_moderate(inner):
                 return None
-            return None, self.scale and combined("div", None, self.scale)
-        inner = 1.0 if self.scale is None else self.scale.number
-        if not _is_moderate(inner) or (
-            self.cap.number is not None and not _is_moderate(self.cap.number)
-        ):
-            return None
-        return 1 / inner, combined("div", number(1 / inner, len(self.x.shape)), self.cap)
+            softcap, rate = 1 / inner, combined("mul", self.scale, self.cap)
+        is_usable = rate is None or rate.number is None or _is_moderate(rate.number)
+        return (softcap, rate) if is_usable else None
 
 
 def keep(masks: Sequence[Term]) -> Term | None:
@@ -263,7 +257,8 @@ def _scaled(logits: Logits, op: str, factor: Term) -> Logits | None:
         fill = apply(op, number(fill, len(factor.shape), factor.dtype), factor).number
     name = "scale" if logits.cap is None else "cap"
     changes = {name: combined(op, getattr(logits, name), factor), "fill": fill}
-    return logits.but("scale", bias=logits.bias and combined(op, logits.bias, factor), **changes)
+    bias = logits.bias and combined(op, apply("settled", logits.bias), factor)
+    return logits.but("scale", bias=bias, **changes)
 
 
 def _viewed(logits: Logits, view: View) -> Logits | None:

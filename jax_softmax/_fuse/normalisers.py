@@ -86,6 +86,12 @@ def _unbroadcast(value: Value, like: Value) -> tuple[Value, tuple[int, ...]]:
     return value, value.shape or (1,) * len(like.shape)
 
 
+def _fits(value: Value, normalised: Normalised) -> bool:
+    """A normaliser that was broadcast further would repeat the result."""
+    shape = normalised.distribution.logits.shape
+    return normalised.function == "logsumexp" or value.shape == shape
+
+
 class _Matcher:
     def __init__(self, terms: Terms) -> None:
         self.found: dict[Value, Normalised] = {}
@@ -98,7 +104,7 @@ class _Matcher:
                 self._totals[node.outputs[0]] = total
         elif self._totals and (match := getattr(self, f"_at_{node.name}", None)):
             normalised = match(*node.inputs) if all(map(is_array, node.inputs)) else None
-            if normalised:
+            if normalised and _fits(node.outputs[0], normalised):
                 self.found[node.outputs[0]] = normalised
 
     def _total(self, node: Node) -> _Total | None:

@@ -14,7 +14,8 @@ from jax_softmax._primitive.rows import RowKernel
 
 def spelled_out(name: str, jaxpr: Any, inputs: list[Any], outputs: list[Any]) -> Any:
     """Its jaxpr, if it has no option but `where` and `dtype`, and names no backend."""
-    equations = list(_kernel_equations(jaxpr)) if name in ("_normalise", "_logsumexp") else []
+    steps = list(_equations(jaxpr)) if name in ("_normalise", "_logsumexp") else []
+    equations = [step for step in steps if step.primitive is kernel_p]
     if len(equations) != 1 or len(outputs) != 1 or inputs[0].dtype not in KERNEL_DTYPES:
         return None
     kernel, operands = equations[0].params["kernel"], equations[0].params["names"]
@@ -24,9 +25,11 @@ def spelled_out(name: str, jaxpr: Any, inputs: list[Any], outputs: list[Any]) ->
     is_chosen = call.backend != "auto" or call.block_size or call.schedule
     if is_chosen or call.softcap or call.axis_names or result.dtype not in KERNEL_DTYPES:
         return None
-    if equations[0].invars[0].aval.shape != inputs[0].shape or any(
-        a.dtype != bool for a in inputs[1:]
-    ):
+    is_broadcast = equations[0].invars[0].aval.shape != inputs[0].shape
+    if is_broadcast or any(mask.dtype != bool for mask in inputs[1:]):
+        return None
+    # Along some axes `causal`, `window` and `lengths` reach the kernel as part of `where`.
+    if any(step.primitive.name == "iota" for step in steps):
         return None
 
     def in_jax(x: jax.Array, where: jax.Array | None = None) -> jax.Array:
@@ -39,7 +42,7 @@ def spelled_out(name: str, jaxpr: Any, inputs: list[Any], outputs: list[Any]) ->
     return jax.make_jaxpr(in_jax)(*inputs)
 
 
-def _kernel_equations(jaxpr: Any) -> Iterator[Any]:
-    yield from (equation for equation in jaxpr.eqns if equation.primitive is kernel_p)
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    yield from jaxpr.eqns
     for inner in core.subjaxprs(jaxpr):
-        yield from _kernel_equations(inner)
+        yield from _equations(inner)

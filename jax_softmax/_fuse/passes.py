@@ -13,8 +13,8 @@ from jax import Array
 
 from jax_softmax._api.cross_entropy import log_terms
 from jax_softmax._api.distributions import (
-    any_temperature,
     entropy,
+    inverse_temperature,
     kl_divergence,
     log_prob,
     soft_cross_entropy,
@@ -64,20 +64,20 @@ class RowPass:
         if self.labels is not None:
             labels = jnp.broadcast_to(clipped(self.labels(arrays), self.width), rows)
         if self.is_distribution_function:
-            is_signed = any(
-                term and term.number is None for term in (self.logits.scale, self.logits.cap)
-            )
-            with any_temperature(is_signed):
-                results = self._distribution(arrays, x, where, labels)
+            softcap, rate = self.logits.cap_then_rate() or (None, None)
+            options = {"where": where, "softcap": softcap}
+            if rate is not None:
+                options["temperature"] = rate(arrays) if rate.number is None else 1 / rate.number
+            with inverse_temperature(rate is not None and rate.number is None):
+                results = self._distribution(arrays, x, labels, options)
             return {name: jnp.expand_dims(r, self.logits.axes) for name, r in results.items()}
         return self._statistics(arrays, x, where, labels)
 
-    def _distribution(self, arrays: Arrays, x: Array, where: Any, labels: Any) -> dict[str, Array]:
-        softcap, temperature = self.logits.cap_then_temperature() or (None, None)
+    def _distribution(
+        self, arrays: Arrays, x: Array, labels: Any, options: dict[str, Any]
+    ) -> dict[str, Array]:
         (axis,) = self.logits.axes
-        options: dict[str, Any] = {"axis": axis, "where": where, "softcap": softcap}
-        if temperature is not None:
-            options["temperature"] = computed(temperature, arrays)
+        options = options | {"axis": axis}
         if self.other is not None:
             return {"divergence": kl_divergence(x, self.other.x(arrays), **options)}
         if self.targets is not None:
@@ -123,10 +123,10 @@ class RowPass:
         masked = (self.width - kept).astype(jnp.float32)
         # The logarithms of the kept entries' share of the mass, and of one masked entry's.
         if fill == -math.inf:
-            nan_if_empty = jnp.where(kept == 0, jnp.nan, 0)
-            kept_share, one_share = nan_if_empty, nan_if_empty - jnp.inf
-            if not self.has_own_mask:  # The code subtracts the normaliser even from -inf.
-                one_share -= jnp.where(kept == 0, 0, terms.log_sum)
+            kept_share, one_share = jnp.zeros_like(masked), jnp.full_like(masked, -jnp.inf)
+            if not self.has_own_mask:
+                # The code subtracts the normaliser even from -inf, and an empty row's is -inf.
+                one_share -= jnp.where(kept == 0, -jnp.inf, terms.log_sum)
             total = jnp.where(kept == 0, -jnp.inf, results["logsumexp"])
         else:
             has_mass = (kept > 0) & (terms.log_sum != -jnp.inf)

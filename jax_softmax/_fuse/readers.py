@@ -132,9 +132,11 @@ def _as_entropy(reader: Reader, found: Mapping[Value, Normalised]) -> Reader | N
         return reader
     if reader.parts != (Part("mean_logit", Rows(part.rows.distribution)),) or reader.summed:
         return None
+    if part.rows.distribution.mask is not None:  # An empty row then gives -inf, and not 0.
+        return None
     value = reader.value
-    while len(value.users) == 1 and statistic(value.users[0].outputs[0]) is reader.value:
-        value = value.users[0].outputs[0]
+    while (user := value.only_user) and statistic(user.outputs[0]) is reader.value:
+        value = user.outputs[0]
     for user in value.users:
         if user.name != "sub" or user.inputs[1] is not value or user.inputs[0].shape != value.shape:
             continue

@@ -16,14 +16,7 @@ from jax_softmax._fuse.logits import Logits, candidates, keep
 from jax_softmax._fuse.normalisers import Normalised, unstopped
 from jax_softmax._fuse.passes import RowPass, clipped
 from jax_softmax._fuse.readers import Part, Reader, Rows
-from jax_softmax._fuse.rewrite import (
-    Arrays,
-    Left,
-    Proposal,
-    Rewrite,
-    cheapest,
-    when_it_pays,
-)
+from jax_softmax._fuse.rewrite import Arrays, Left, Proposal, Rewrite, cheapest, when_it_pays
 from jax_softmax._fuse.terms import Term, Terms, narrowest
 
 _DISTRIBUTION_QUANTITIES = ("entropy", "divergence", "soft_loss")
@@ -164,7 +157,7 @@ class _Planner:
         found = list(candidates(rows.distribution, self._terms, rows.views, rows.is_frozen))
         usable = found
         if not quantities.isdisjoint(_DISTRIBUTION_QUANTITIES):
-            usable = [c for c in usable if c.cap_then_temperature() and not c.bias]
+            usable = [c for c in usable if c.cap_then_rate() and not c.bias]
             usable = [c for c in usable if not c.masks or c.fill == -math.inf]
         if not quantities <= {*_DISTRIBUTION_QUANTITIES}:
             usable = [c for c in usable if c.scale_then_cap()]
@@ -183,7 +176,9 @@ class _Planner:
         if not wanted.logits.masks:
             return
         has_two = part.rows.distribution.mask is not None and not wanted.has_own_mask
-        if has_two and (part.skips_masked or part.quantity == "logit"):
+        if has_two and (
+            part.skips_masked or part.quantity in ("logit", "log_prob", "log_prob_sum")
+        ):
             raise Left("its `where` follows another mask, which its readers treat differently")
         if part.quantity == "soft_loss" and not part.skips_masked:
             raise Left("the targets of masked classes count in this sum")

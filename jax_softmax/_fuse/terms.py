@@ -28,10 +28,12 @@ _FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     **{name: getattr(lax, f"bitwise_{name}") for name in ("and", "or", "not")},
     **_COMPARISONS,
     "select_n": lambda choice, if_false, if_true: jnp.where(choice, if_true, if_false),
+    # Changes nothing, but keeps XLA from folding a later factor into the constant of a mask such as
+    # `(1 - keep) * finfo.min`. That may overflow, and 0 times -inf is NaN.
+    "settled": lambda x: jnp.where(x == -jnp.inf, -jnp.inf, x),
 }
 _FOLDS: dict[str, Callable[..., Any]] = {
-    "cast": lambda number: number,
-    "stop_gradient": lambda number: number,
+    **dict.fromkeys(("cast", "settled", "stop_gradient"), lambda number: number),
     "neg": operator.neg,
     "add": operator.add,
     "sub": operator.sub,
@@ -45,7 +47,7 @@ _DEEPEST, _MOST_STEPS = 20, 96
 
 @dataclasses.dataclass(frozen=True)
 class Term:
-    op: str  # "leaf", "number", "iota", "view", "constraint", "cast", or a primitive's name.
+    op: str  # "leaf", "number", "iota", "view", "constraint", "cast", or one of `_FUNCTIONS`.
     shape: Shape
     dtype: np.dtype
     args: "tuple[Term, ...]" = ()

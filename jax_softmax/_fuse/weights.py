@@ -10,17 +10,10 @@ import jax.numpy as jnp
 from jax_softmax._api.softmax import log_softmax, softmax
 from jax_softmax._backends import choice
 from jax_softmax._fuse import cost, indices, meshes, storage
-from jax_softmax._fuse.graph import Node, Value
+from jax_softmax._fuse.graph import Value
 from jax_softmax._fuse.logits import Logits, candidates, computed, keep
 from jax_softmax._fuse.normalisers import Distribution, Normalised, uncast
-from jax_softmax._fuse.rewrite import (
-    Arrays,
-    Left,
-    Proposal,
-    Rewrite,
-    cheapest,
-    when_it_pays,
-)
+from jax_softmax._fuse.rewrite import Arrays, Left, Proposal, Rewrite, cheapest, when_it_pays
 from jax_softmax._fuse.tangents import with_tangent_of
 from jax_softmax._fuse.terms import INT32, Term, Terms, apply, iota, is_portable, number
 from jax_softmax._fuse.views import View, per_row, views_of
@@ -55,11 +48,8 @@ def propose(value: Value, normalised: Normalised, terms: Terms) -> Proposal | No
     stored = cost.Result(
         normalised.function, result.dtype.itemsize, bool(sink), *storage.how_read(result)
     )
-    estimate = cost.of_stored_result(
-        logits, stored, has_other_gradient, is_masked=bool(masks or band)
-    )
-    when = when_it_pays(estimate)
     is_masked = bool(masks or band)
+    when = when_it_pays(cost.of_stored_result(logits, stored, has_other_gradient, is_masked))
     fill = logits.fill if is_masked and not normalised.clears_empty_rows else None
     function = softmax if normalised.function == "softmax" else log_softmax
 
@@ -120,7 +110,7 @@ def _without_sink_column(
     if distribution.mask is not None or distribution.sink is not None:
         return None
     (axis,) = distribution.axes
-    while (user := _only_user(value)) and user.name == "convert_element_type":
+    while (user := value.only_user) and user.name == "convert_element_type":
         if user.outputs[0].dtype not in choice.KERNEL_DTYPES or value.dtype.itemsize < 4:
             return None
         value = user.outputs[0]
@@ -136,7 +126,7 @@ def _without_sink_column(
 def _after_cast(value: Value) -> tuple[Value, list[View]]:
     """The value as it is stored: after the cast that all its readers share, and views before it."""
     result, views = value, list[View]()
-    while user := _only_user(result):
+    while user := result.only_user:
         result = user.outputs[0]
         if user.name == "convert_element_type" and result.dtype in choice.KERNEL_DTYPES:
             if result.dtype != value.dtype:
@@ -148,11 +138,6 @@ def _after_cast(value: Value) -> tuple[Value, list[View]]:
         else:
             break
     return value, []
-
-
-def _only_user(value: Value) -> Node | None:
-    is_only = len(value.users) == 1 and not value.is_output and len(value.users[0].outputs) == 1
-    return value.users[0] if is_only else None
 
 
 def _placed(

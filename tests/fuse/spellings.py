@@ -232,6 +232,32 @@ MATCHES = {
 }
 
 
+def printed_mean_logit(a):
+    jax.debug.callback(lambda _: None, (softmax(a.x) * a.x).sum(-1))
+    return logsumexp(a.x, -1)
+
+
+# Each is easy to get wrong at an edge, whether it becomes a kernel or not.
+EDGES = {
+    "a maximum that returns with another derivative": half_stopped_maximum,
+    "our own with where and causal": lambda a: jax_softmax.softmax(a.x, 1, a.holes, causal=True),
+    "a learned scale of 0": lambda a: (
+        a.targets * log_softmax(a.x * (a.scalar - stop_gradient(a.scalar)))
+    ).sum(-1),
+    "a label in an empty row": lambda a: pick(log_softmax(a.x, where=a.holes), a.labels),
+    "the same, padded": lambda a: pick(
+        log_softmax(a.x[..., :-7], where=a.holes[..., :-7]), a.labels // 2
+    ),
+    "the entropy of an empty row": lambda a: (
+        logsumexp(a.x, -1, where=a.holes) - (softmax(a.x, where=a.holes) * a.x).sum(-1)
+    ),
+    "an additive mask that overflows": lambda a: softmax(
+        (a.x + (1 - a.mask) * jnp.finfo(jnp.float32).min) / 0.5
+    ),
+    "a reader with no result": printed_mean_logit,
+}
+
+
 def square(a):
     return a.x[0, :, :LENGTH] @ a.y[0, :, :LENGTH]
 
@@ -245,6 +271,9 @@ NEAR_MISSES = {
     "a partial sum": lambda a: jnp.exp(a.x) / jnp.exp(a.x).sum(-1, keepdims=True, where=a.mask),
     "another base": lambda a: normalised(jnp.exp2(a.x)),
     "a sum that may overflow": lambda a: log_sum(a.x),
+    "a sum that repeats the result": lambda a: (
+        jnp.exp(a.x[:1]) / jnp.broadcast_to(jnp.exp(a.x[:1]).sum(-1, keepdims=True), a.column.shape)
+    ),
     "weights in logsumexp": lambda a: logsumexp(a.x, -1, b=a.targets),
     "a scale after a shift": lambda a: softmax(shifted(a.x) / 0.7),
     "computed logits": lambda a: softmax(jnp.sin(a.x)),

@@ -55,11 +55,37 @@ def test_equinox():
     assert_fused_like_stock(jax.vmap(lambda x: layer(x, x, x, mask)), TOKENS)
 
 
-def test_nnx_keeps_its_state():
-    nnx = pytest.importorskip(
-        "flax.nnx", reason="this Flax's nnx does not import on this JAX", exc_type=ImportError
-    )
+@pytest.fixture
+def nnx():
+    reason = "this Flax's nnx does not import on this JAX"
+    return pytest.importorskip("flax.nnx", reason=reason, exc_type=ImportError)
 
+
+def test_a_frozen_nnx_module_may_belong_to_an_outer_trace(nnx):
+    teacher = nnx.Linear(16, 16, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    assert_alike(jax.jit(lambda x: fuse(teacher)(x))(TOKENS), teacher(TOKENS))
+
+
+def test_changes_to_an_nnx_module_reach_the_original(nnx):
+    model = nnx.Dropout(0.5)
+    model.old, model.seen = nnx.Variable(jnp.ones(1)), nnx.Variable(())
+
+    def append(model):
+        model.seen.set_value((*model.seen.get_value(), model.old[...]))
+
+    def rebuild(model):
+        model.eval()
+        model.new = nnx.Variable(2 * model.old[...])
+        del model.old
+        return {"model": model}
+
+    fuse(append)(model)
+    assert model.seen.get_value() == (1,)
+    assert fuse(rebuild)(model)["model"] is model
+    assert model.deterministic and model.new[...] == 2 and not hasattr(model, "old")
+
+
+def test_nnx_keeps_its_state(nnx):
     class Model(nnx.Module):
         def __init__(self):
             self.attention = nnx.MultiHeadAttention(2, 16, decode=False, rngs=nnx.Rngs(0))

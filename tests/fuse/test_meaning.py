@@ -164,6 +164,11 @@ def test_names_reach_the_kernel():
         assert "my_layer/jit(_normalise)" in jax.jit(function).lower(X).as_text(debug_info=True)
 
 
+def test_no_tracer_leaks():
+    with small_arrays_pay(), jax.checking_leaks():
+        assert "jax_softmax" in str(jax.make_jaxpr(fuse(FORMS["loss"]))(X))
+
+
 def test_symbolic_shapes_are_left():
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 200"), jnp.float32)
     with small_arrays_pay():

@@ -5,7 +5,7 @@ import pytest
 
 import jax_softmax
 from fuse.compare import check, on_operands, operands, small_arrays_pay
-from fuse.spellings import MATCHES, NEAR_MISSES, half_stopped_maximum
+from fuse.spellings import EDGES, MATCHES, NEAR_MISSES
 
 CASES = [(kernel, name) for kernel, spellings in MATCHES.items() for name in spellings]
 
@@ -38,8 +38,9 @@ def test_a_near_miss_is_left_as_it_is(name):
     assert "jax_softmax" not in str(fused), jax_softmax.fuse(function).explain(*operands())
 
 
-def test_a_maximum_that_returns_with_another_derivative_keeps_it():
-    check(on_operands(half_stopped_maximum), *operands(), uses_kernels=None)
+@pytest.mark.parametrize("name", EDGES)
+def test_an_edge_keeps_its_values_and_gradients(name):
+    check(on_operands(EDGES[name]), *operands(), uses_kernels=None)
 
 
 def test_targets_on_masked_classes_still_count():

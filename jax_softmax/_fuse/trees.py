@@ -1,0 +1,20 @@
+"""Takes some leaves out of a pytree, and puts others in their place."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+
+
+def taken_out(
+    tree: Any, is_taken: Callable[[Any], bool]
+) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
+    """Those leaves, and a function that fills their gaps. It holds none, so no tracer leaks."""
+    leaves, structure = jax.tree.flatten(tree, is_leaf=is_taken)
+    others = {place: leaf for place, leaf in enumerate(leaves) if not is_taken(leaf)}
+
+    def filled(replacements: Iterable[Any]) -> Any:
+        remaining, places = iter(replacements), range(structure.num_leaves)
+        return structure.unflatten([others[p] if p in others else next(remaining) for p in places])
+
+    return list(filter(is_taken, leaves)), filled
