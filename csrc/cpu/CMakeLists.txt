@@ -12,15 +12,14 @@ if("${CMAKE_CXX_FLAGS} ${CMAKE_CXX_FLAGS_RELEASE}" MATCHES "-fsanitize=.*address
   set(optimisation -O1 -fno-sanitize-address-use-after-scope)
 endif()
 
-# These compile as one file, since parsing the intrinsics' header takes as long as most of them do.
-set(row_sources simd/op_kernels.cc simd/options.cc simd/rows.cc simd/tile_io.cc simd/untiled.cc)
-set_source_files_properties(${row_sources} PROPERTIES UNITY_GROUP rows)
+file(GLOB simd_sources CONFIGURE_DEPENDS simd/*.cc)
 
 # Compiles simd/ into the namespace `name`. The linker could give baseline callers a copy of any
 # shared inline function that is emitted here, so even a debug build optimises, which inlines them.
 function(add_instruction_set name)
-  add_library(jax_softmax_${name} OBJECT ${row_sources} simd/merge.cc simd/sample.cc)
-  set_target_properties(jax_softmax_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  add_library(jax_softmax_${name} OBJECT ${simd_sources})
+  # As one file, since parsing the intrinsics' header takes as long as most of them do.
+  set_target_properties(jax_softmax_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_compile_definitions(jax_softmax_${name} PRIVATE JS_ISA=${name})
   target_compile_options(jax_softmax_${name} PRIVATE
     ${optimisation} -ffp-contract=off -Wall -Wextra ${ARGN})

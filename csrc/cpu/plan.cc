@@ -35,7 +35,12 @@ Schedule choose_schedule(const Rows& rows, int lanes) {
 
 // How many entries to gather from several short rows. Memory sets the pace of an op that takes no
 // exponentials, and is fastest when reads and writes alternate quickly.
-int batch_entries(const OpFacts& op) { return op.logit_inputs == 0 ? 512 : 2048; }
+// Two steps keep a tile's weights and outputs in the L1 cache too.
+int batch_entries(const Plan& plan) {
+  if (plan.op.logit_inputs == 0) return 512;
+  const bool is_light = plan.op.inputs == 1 && !(plan.summarises && plan.finishes_last);
+  return is_light && !plan.has_options && plan.schedule == Schedule::kRows ? kTileFloats : 2048;
+}
 
 // The whole vectors, at least one, that make up `entries` with a tile's other side.
 int64_t tile_side(int entries, int64_t other_side, int lanes) {
@@ -49,14 +54,15 @@ int64_t chunks_per_branch(int64_t chunks) {
 }
 
 void cut_into_tiles(const Rows& rows, int lanes, Plan& plan) {
-  const int batch = batch_entries(plan.op);
+  const int batch = batch_entries(plan);
   const int64_t padded_width = round_up<int64_t>(rows.width, lanes);
   // Options add arrays to a tile, which would then overflow the L1 cache.
   const int along_rows = plan.has_options ? kTileFloats / 4 : kTileFloats;
   switch (plan.schedule) {
     case Schedule::kRows:
       plan.chunk_columns = std::min<int64_t>(padded_width, along_rows);
-      plan.group_rows = std::clamp(batch / plan.chunk_columns, 1, lanes);
+      plan.group_rows = std::clamp(batch / plan.chunk_columns, 1, kMaxGroupRows);
+      if (plan.group_rows > lanes) plan.group_rows -= plan.group_rows % lanes;
       plan.groups = ceil_div<int64_t>(rows.outer, plan.group_rows);
       break;
     case Schedule::kInterleaved:
@@ -84,7 +90,8 @@ void cut_into_tiles(const Rows& rows, int lanes, Plan& plan) {
 }
 
 bool needs_general_kernels(const Plan& plan) {
-  const Kernels needed = has_row_per_lane(plan.schedule) ? Kernels::kAll : Kernels::kFloat32Rows;
+  const Kernels needed =
+      has_row_per_lane(plan.schedule) ? Kernels::kFloat32 : Kernels::kFloat32Rows;
   return kernels_for(plan.op, plan.summarises) < needed;
 }
 

@@ -89,19 +89,21 @@ JS_INLINE bool is_dense(const Array& array, const Rows& rows) {
 enum class Kernels {
   kGeneral,
   kFloat32Rows,  // Also for float32 rows with no mask, in memory or in a tile.
-  kAll,          // Also for 16-bit rows in memory, and for a row per lane with no mask.
+  kFloat32,      // Also for a row per lane with no mask.
+  kAll,          // Also for 16-bit rows in memory.
 };
+
+JS_INLINE constexpr bool can_be_untiled(const OpFacts& op) {
+  return op.is_two_step && op.logit_inputs == 0 && op.inputs == 2 && op.outputs == 1;
+}
 
 // Only the gradient of an option needs the lever of a two-step op, or the sums of a one-step op.
 // Ops that weigh two rows against each other have so much arithmetic that a copy adds little.
 JS_INLINE constexpr Kernels kernels_for(const OpFacts& op, bool summarises) {
+  if (can_be_untiled(op)) return Kernels::kFloat32;
   if (op.is_two_step) return op.uses_lever ? Kernels::kGeneral : Kernels::kAll;
   if (op.outputs > 0 && summarises) return Kernels::kGeneral;
   return op.outputs > 0 && op.inputs == 1 ? Kernels::kAll : Kernels::kFloat32Rows;
-}
-
-JS_INLINE constexpr bool can_be_untiled(const OpFacts& op) {
-  return op.is_two_step && op.logit_inputs == 0 && op.inputs == 2 && op.outputs == 1;
 }
 
 // For a problem with no empty dimension, and vectors of `lanes` floats.

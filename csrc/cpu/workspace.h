@@ -13,6 +13,7 @@ struct alignas(64) Workspace {
 
   // Tables of a group's rows: see Group::line.
   float given[kTableFloats], summary[kTableFloats], results[kTableFloats];
+  float unfolded[kMaxRowValues * kMaxLanes * kMaxLanes];  // A vector for each field of each row.
   // One tile's part of each option.
   float where[kTileFloats], scale[kTileFloats], bias_or_logits[kTileFloats];
   float records[kTileFloats + 2 * kMaxLanes];  // For a transposition.

@@ -23,6 +23,7 @@ struct Entropy : OpDefaults {
     F max, rate, others, own, picked, moment;
   };
   static constexpr bool kHasRate = true;
+  static constexpr unsigned kLabelFields = 1 << 3 | 1 << 4;
   static constexpr std::array kResults{"max", "others", "own", "picked", "moment", "exp_sum"};
 
   template <class M>

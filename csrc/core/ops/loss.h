@@ -30,6 +30,7 @@ struct Loss : OpDefaults {
   static constexpr std::array kResults{"max",   "others", "own",     "picked",
                                        "total", "count",  "exp_sum", "plain_total"};
   static constexpr int kFinishFields = 6;
+  static constexpr unsigned kLabelFields = 1 << 2 | 1 << 3;
   static constexpr unsigned kDearResults = 1 << 4 | 1 << 7;  // The two totals, for label smoothing.
 
   template <class M>

@@ -67,6 +67,8 @@ struct OpDefaults {
   static constexpr bool kFinishesFromWeight = false;
   // A bit for each result that costs every entry instructions, and that few calls ask for.
   static constexpr unsigned kDearResults = 0;
+  // A bit for each field that only the label's entry sets, and that `add` does not read.
+  static constexpr unsigned kLabelFields = 0;
   // Row operands, and summary results in Phase::kWhole, are rare. Plain kernels do without them.
   static constexpr bool kRowDataIsOption = false;
   // For the schedules that hold a row in Phase::kWhole, and for those that pass over it once.

@@ -74,7 +74,8 @@ struct ApartFromTop {
       per_weight = M::rounded_product(M::rounded_product(total, inverse), unit);
     }
     JS_INLINE Float operator()(Float part, Float weight) const {
-      return M::fma(part, rest_share, M::rounded_product(part, tied_share) - weight * per_weight);
+      return M::fma(part, rest_share,
+                    M::fma(-weight, per_weight, M::rounded_product(part, tied_share)));
     }
   };
 };

@@ -13,11 +13,7 @@ class Lookahead {
  public:
   Lookahead() = default;
 
-  // An absent or unwanted array gives one that keeps fetching the tile itself.
-  JS_INLINE Lookahead(const Tile& tile, const Array& array, bool is_wanted) {
-    address_ = reinterpret_cast<uintptr_t>(tile.data);
-    vector_step_ = strand_step_ = 0;
-    if (!array.data || !is_wanted) return;
+  JS_INLINE Lookahead(const Tile& tile, const Array& array) {
     address_ = reinterpret_cast<uintptr_t>(array.data);
     const Group& group = tile.group;
     const Rows& rows = group.problem.rows;
@@ -53,18 +49,47 @@ class Lookahead {
     address_ += vector_step_;
   }
 
+  JS_INLINE void fetch_at(uintptr_t bytes) const { prefetch(address_ + bytes); }
+
  private:
   uintptr_t address_, vector_step_, strand_step_;
 };
 
-// For each of the op's inputs, and then each of its outputs.
+// For each of the op's inputs, and then each of its outputs. One that is not wanted repeats the
+// first, which costs less than a test.
 JS_NOINLINE inline void find_lookaheads(const Tile& tile, bool will_write, Lookahead* found) {
   const Rows& rows = tile.group.problem.rows;
   const Plan& plan = tile.group.plan;
-  for (int i = 0; i < plan.op.inputs; ++i) *found++ = Lookahead(tile, rows.inputs[i], true);
+  for (int i = 0; i < plan.op.inputs; ++i) found[i] = Lookahead(tile, rows.inputs[i]);
   for (int i = 0; i < plan.op.outputs; ++i) {
-    *found++ = Lookahead(tile, rows.outputs[i], will_write && !plan.streams);
+    const bool is_wanted = will_write && !plan.streams && rows.outputs[i].data;
+    found[plan.op.inputs + i] = is_wanted ? Lookahead(tile, rows.outputs[i]) : found[0];
   }
 }
+
+// The first kCount of those, for one strand of a view.
+template <int kCount, class View>
+class Lookaheads {
+ public:
+  JS_INLINE Lookaheads(const Lookahead* of_tile, int strand) {
+    for_each_index<kCount>([&](int i)
+                               JS_INLINE_LAMBDA { arrays_[i] = of_tile[i].for_strand(strand); });
+  }
+
+  // Along rows the loop's own position serves, which saves an addition for each array. It runs
+  // ahead for a tile that was widened from 16 bits, and no harm is done.
+  JS_INLINE void fetch([[maybe_unused]] int64_t position) {
+    for_each_index<kCount>([&](int i) JS_INLINE_LAMBDA {
+      if constexpr (View::kIsInTile) {
+        arrays_[i].fetch_next();
+      } else {
+        arrays_[i].fetch_at(position * sizeof(typename View::Element));
+      }
+    });
+  }
+
+ private:
+  Lookahead arrays_[2 * kMaxArrays];
+};
 
 }  // namespace jax_softmax::cpu::JS_ISA

@@ -103,12 +103,12 @@ JS_INLINE Entry<VectorMath> plain_entry(Floats value, Floats second) {
           value, ~Ints{}, ~Ints{},  Ints{}};
 }
 
-// See fold_each.
-JS_NOINLINE inline Floats max_of_each(Floats* vectors, int count) {
-  return fold_each(vectors, count, VectorMath::max);
+// See fold_each. Folding stale vectors too costs less than a loop over the fresh ones.
+JS_NOINLINE inline Floats max_of_each(const float* vectors) {
+  return fold_each(vectors, VectorMath::max);
 }
-JS_NOINLINE inline Floats sum_of_each(Floats* vectors, int count) {
-  return fold_each(vectors, count, [](Floats a, Floats b) { return a + b; });
+JS_NOINLINE inline Floats sum_of_each(const float* vectors) {
+  return fold_each(vectors, [](Floats a, Floats b) { return a + b; });
 }
 
 }  // namespace jax_softmax::cpu::JS_ISA

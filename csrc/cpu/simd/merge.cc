@@ -63,7 +63,7 @@ struct Piece {
   float dot(const Piece& other) const {
     Floats sum = splat(0);
     for (int i = 0; i < size; i += kLanes) sum = VectorMath::fma(at(i), other.at(i), sum);
-    return fold_each(&sum, 1, [](Floats a, Floats b) { return a + b; })[0];
+    return sum_of_lanes(sum);
   }
 };
 

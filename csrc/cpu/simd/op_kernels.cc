@@ -9,7 +9,7 @@ namespace {
 template <class Op>
 void summarise(const Tile& tile, float* summary) {
   visit_view<kernels_for(facts_of<Op>(), true)>(tile, [&](auto view) JS_INLINE_LAMBDA {
-    Passes<Op, typename decltype(view)::Type>(tile).summarise(summary);
+    Passes<Op, typename decltype(view)::Type>::summarise(tile, summary);
   });
 }
 
@@ -17,7 +17,7 @@ template <class Op>
 void finish([[maybe_unused]] const Tile& tile, [[maybe_unused]] const float* summary) {
   if constexpr (kOutputCount<Op> > 0) {
     visit_view<kernels_for(facts_of<Op>(), false)>(tile, [&](auto view) JS_INLINE_LAMBDA {
-      Passes<Op, typename decltype(view)::Type>(tile).finish(summary);
+      Passes<Op, typename decltype(view)::Type>::finish(tile, summary);
     });
   }
 }
@@ -25,7 +25,7 @@ void finish([[maybe_unused]] const Tile& tile, [[maybe_unused]] const float* sum
 template <class Op>
 JS_INLINE Summary<VectorMath, Op> summary_at(const float* table, int pitch, int vector) {
   Summary<VectorMath, Op> summary;
-  read_table<true, kFieldCount<Op>>(summary, table, pitch, vector);
+  read_table<kFieldCount<Op>>(summary, table, pitch, true, vector);
   return summary;
 }
 

@@ -9,7 +9,6 @@ namespace {
 using M = VectorMath;
 
 // Gives an operand's vectors along each strand in turn, or `fallback` for one that is absent.
-template <bool kRowPerLane>
 class Cursor {
  public:
   JS_INLINE Cursor(const Operand& operand, const float* data, float* spare, Floats fallback)
@@ -20,10 +19,10 @@ class Cursor {
     store(spare, fallback);
   }
 
-  JS_INLINE void start(const Strand& strand, int index) {
+  JS_INLINE void start(bool by_lane, const Strand& strand, int index) {
     at_ = is_per_entry_ ? data_ + strand.offset : spare_;
     step_ = is_per_entry_ ? strand.step : 0;
-    if (is_per_row_) store(spare_, lanes_of<kRowPerLane>(data_, index));
+    if (is_per_row_) store(spare_, lanes_of(by_lane, data_, index));
   }
 
   JS_INLINE Floats next() { return load((at_ += step_) - step_); }
@@ -48,7 +47,7 @@ enum class Arrays {
   kAll,
 };
 
-template <bool kRowPerLane, Arrays kArrays>
+template <Arrays kArrays>
 void apply(const Tile& tile) {
   constexpr bool kHasUsual = kArrays >= Arrays::kUsual, kHasAll = kArrays == Arrays::kAll;
   const Options& options = tile.group.problem.options;
@@ -61,12 +60,14 @@ void apply(const Tile& tile) {
   const Floats neutral = splat(are_logits ? -INFINITY : 0);
   const Softcap<M> softcap(has_cap ? options.softcap : 1);
   float* const data = tile.data;
+  const bool by_lane = tile.is_by_lane();
+  const Ints column_step = (by_lane ? 1 : kLanes) + Ints{};
 
   alignas(Floats) float spare[3][kLanes];
-  Cursor<kRowPerLane> wheres(options.where, workspace.where, spare[0], (Floats)(1 + Ints{}));
-  Cursor<kRowPerLane> scales(options.scale, workspace.scale, spare[1], splat(1));
-  Cursor<kRowPerLane> biases_or_logits(are_logits ? options.bias : options.logits,
-                                       workspace.bias_or_logits, spare[2], splat(0));
+  Cursor wheres(options.where, workspace.where, spare[0], (Floats)(1 + Ints{}));
+  Cursor scales(options.scale, workspace.scale, spare[1], splat(1));
+  Cursor biases_or_logits(are_logits ? options.bias : options.logits, workspace.bias_or_logits,
+                          spare[2], splat(0));
   const auto scale_and_cap = [&](Floats input, Floats scale) JS_INLINE_LAMBDA -> Logit {
     const Floats scaled = input * scale;
     if (!has_cap) return {scaled, scale, input};
@@ -75,23 +76,23 @@ void apply(const Tile& tile) {
     return {capped.logit, scale * capped.slope, input * capped.slope};
   };
 
-  for (int s = 0, strands = tile.strand_count<kRowPerLane>(); s < strands; ++s) {
-    const Strand strand = tile.strand<kRowPerLane>(s);
-    wheres.start(strand, s);
-    scales.start(strand, s);
-    biases_or_logits.start(strand, s);
-    const Ints start = lanes_of<kRowPerLane>(tile.starts, s);
-    const Bits length = (Bits)(lanes_of<kRowPerLane>(tile.ends, s) - start);
-    const Floats fill = has_fill ? lanes_of<kRowPerLane>(tile.fills, s) : splat(kNoFill);
+  for (int s = 0, strands = tile.strand_count(by_lane); s < strands; ++s) {
+    const Strand strand = tile.strand(by_lane, s);
+    wheres.start(by_lane, strand, s);
+    scales.start(by_lane, strand, s);
+    biases_or_logits.start(by_lane, strand, s);
+    const Ints start = lanes_of(by_lane, tile.starts, s);
+    const Bits length = (Bits)(lanes_of(by_lane, tile.ends, s) - start);
+    const Floats fill = has_fill ? lanes_of(by_lane, tile.fills, s) : splat(kNoFill);
     const Ints filled_end = fill != kNoFill ? tile.columns - start : INT32_MIN + Ints{};
-    Ints past_start = columns_at<kRowPerLane>(strand, 0) - start;
+    Ints past_start = columns_at(by_lane, strand, 0) - start;
     float* at = data + strand.offset;
     for (int v = 0; v < strand.count; ++v, at += strand.step) {
       const Floats input = load(at), scale = scales.next(), bias_or_logit = biases_or_logits.next();
       const Ints where = (Ints)wheres.next();
       const Ints keep = (Bits)past_start < length ? where : Ints{};
       const Ints counts = kHasAll ? (past_start < filled_end ? 1 + Ints{} : keep) : keep;
-      past_start += kRowPerLane ? 1 : kLanes;
+      past_start += column_step;
 
       const Logit logit = scale_and_cap(are_logits ? input : bias_or_logit, scale);
       Floats value = are_logits ? logit.value + bias_or_logit : input;
@@ -118,15 +119,13 @@ void apply(const Tile& tile) {
   }
 }
 
-template <bool kRowPerLane>
 void apply(const Tile& tile) {
   const TileLayout& layout = tile.group.plan.layout;
   if (layout.counts != layout.keep || layout.lever || tile.group.plan.op.logit_inputs > 1) {
-    return apply<kRowPerLane, Arrays::kAll>(tile);
+    return apply<Arrays::kAll>(tile);
   }
-  if (layout.second || layout.slope || layout.unmasked)
-    return apply<kRowPerLane, Arrays::kUsual>(tile);
-  apply<kRowPerLane, Arrays::kValues>(tile);
+  if (layout.second || layout.slope || layout.unmasked) return apply<Arrays::kUsual>(tile);
+  apply<Arrays::kValues>(tile);
 }
 
 }  // namespace
@@ -138,7 +137,7 @@ void apply_options(const Tile& tile) {
   if (options.where.data) read_booleans(tile, options.where, workspace.where);
   if (options.scale.data) read_floats(tile, options.scale, workspace.scale);
   if (added.data) read_floats(tile, added, workspace.bias_or_logits);
-  has_row_per_lane(tile.group.plan.schedule) ? apply<true>(tile) : apply<false>(tile);
+  apply(tile);
 }
 
 }  // namespace jax_softmax::cpu::JS_ISA

@@ -1,4 +1,4 @@
-// The unit in which untiled.cc moves memory: one load's worth of neighbouring entries.
+// One load's worth of neighbouring entries, for passes that can take them in any order.
 #pragma once
 
 #include "core/ops.h"
@@ -74,19 +74,27 @@ class PackedArrays {
     return Finish(row, splat(0), Given<M, Op>{});
   }
 
-  JS_INLINE auto result(int64_t at, const Finishes& finishes) const {
+  // An input's NaN shows in its row's Finish.
+  static JS_INLINE Ints is_number(const Finish& finish) {
+    static_assert(sizeof finish == sizeof(Floats));
+    const Floats of_row = reinterpret_cast<const Floats&>(finish);
+    return of_row == of_row;
+  }
+
+  JS_INLINE auto result(int64_t at, const Finishes& finishes, bool may_be_nan = true) const {
     P results;
     for_each_entry(at, [&](int v, Floats value, Floats second) JS_INLINE_LAMBDA {
-      const Floats result = finishes.vectors[v](plain_entry(value, second), splat(0));
+      const Finish& finish = finishes.vectors[v];
+      const Floats result = finish(plain_entry(value, second), splat(0));
       // Of two NaNs, each inlined copy of this could pass on a different one.
-      results.vectors[v] = M::select(result == result, result, splat(NAN));
+      results.vectors[v] = may_be_nan ? M::select(is_number(finish), result, splat(NAN)) : result;
     });
     return results.packed();
   }
 
-  template <bool kStreams, class Packed>
-  JS_INLINE void write(int64_t at, Packed results) const {
-    store_bytes<kStreams>(out_ + at, results);
+  template <class Packed>
+  JS_INLINE void write(bool streams, int64_t at, Packed results) const {
+    streams ? store_bytes<true>(out_ + at, results) : store_bytes<false>(out_ + at, results);
   }
 
   // Writes only some of the pack. The rest may be done, and may have been written over its inputs.

@@ -1,118 +1,43 @@
 // An op's two passes over a tile: the summary and the finish.
+//
+// Along rows with no mask, the loops leave out what only a label's entry needs. That follows in one
+// step for all the tile's rows, with a lane each.
 #pragma once
 
 #include "core/ops.h"
 #include "cpu/simd/lookahead.h"
 #include "cpu/simd/math.h"
-#include "cpu/simd/tile.h"
+#include "cpu/simd/peaks.h"
+#include "cpu/simd/tables.h"
 
 namespace jax_softmax::cpu::JS_ISA {
-
-// Repeats one lane in each vector of a struct of vectors.
-template <class Vectors>
-JS_INLINE Vectors spread_lane(const Vectors& vectors, int lane) {
-  Vectors result;
-  for_each_index<sizeof vectors / sizeof(Floats)>([&](int i) JS_INLINE_LAMBDA {
-    store(reinterpret_cast<float*>(&result) + i * kLanes,
-          splat(reinterpret_cast<const float*>(&vectors)[i * kLanes + lane]));
-  });
-  return result;
-}
-
-// Sets the first kCount vectors of `to` from a table's lines, for the rows of one strand.
-template <bool kRowPerLane, int kCount, class Vectors>
-JS_INLINE void read_table(Vectors& to, const float* table, int pitch, int strand) {
-  for_each_index<kCount>(
-      [&](int i) JS_INLINE_LAMBDA { to[i] = lanes_of<kRowPerLane>(table + i * pitch, strand); });
-}
-
-// For the rows of one strand with a row per lane.
-template <int kCount, class Vectors>
-JS_INLINE void write_table(float* table, int pitch, int strand, const Vectors& from) {
-  for_each_index<kCount>(
-      [&](int i) JS_INLINE_LAMBDA { store(table + i * pitch + strand * kLanes, from[i]); });
-}
 
 template <class Op, class View>
 class Passes {
  public:
-  JS_INLINE explicit Passes(const Tile& tile)
-      : tile_(tile),
-        strands_(tile.strand_count<kRowPerLane>()),
-        pitch_(tile.group.padded_places()),
-        references_(tile.data + tile.group.plan.layout.reference) {}
-
-  JS_NOINLINE void summarise(float* table) const {
-    const View first(tile_);
-    Lookahead ahead[2 * kMaxArrays];
-    find_lookaheads(tile_, /*will_write=*/is_resident(), ahead);
-    if constexpr (kRowPerLane) {
-      for (int s = 0; s < strands_; ++s) {
-        write_table<S::kPeaks>(table, pitch_, s, peaks(first.strand(s), given_of<true>(s)));
-      }
-      for (int s = 0; s < strands_; ++s) {
-        const S row = sum(first.strand(s), s, table, {ahead, s});
-        write_table<S::kSize>(table, pitch_, s, row);
-        if constexpr (kStoresWeights) store(references_ + s * kLanes, row.max);
-      }
-    } else {
-      // Each row's vectors fold into one lane.
-      Floats fields[S::kSize][kLanes];
-      const Given<M, Op> given = given_of<true>(0);
-      for (int s = 0; s < strands_ && S::kMaxima > 0; ++s) {
-        const S row = peaks(first.strand(s), given);
-        for_each_index<S::kMaxima>([&](int i) JS_INLINE_LAMBDA { fields[i][s] = row[i]; });
-      }
-      write_table<S::kPeaks>(table, pitch_, 0, S::start(given));
-      for (int i = 0; i < S::kMaxima; ++i)
-        store(table + i * kLanes, max_of_each(fields[i], strands_));
-      for (int s = 0; s < strands_; ++s) {
-        const S row = sum(first.strand(s), s, table, {ahead, s});
-        for_each_sum([&](int i) JS_INLINE_LAMBDA { fields[i][s] = row[i]; });
-      }
-      for (int i = S::kPeaks; i < S::kSize; ++i) {
-        store(table + i * kLanes, sum_of_each(fields[i], strands_));
-      }
-      if constexpr (kStoresWeights) store(references_, load(table));
-    }
+  static JS_NOINLINE void summarise(const Tile& tile, float* table) {
+    Passes(tile).summarise(table);
   }
 
   // A resident tile is as `summarise` left it.
-  JS_NOINLINE void finish(const float* table) const {
-    const View first(tile_);
-    Lookahead ahead[2 * kMaxArrays] = {};
-    if (!is_resident()) find_lookaheads(tile_, /*will_write=*/true, ahead);
-    for (int v = 0; v < (kRowPerLane ? strands_ : 1); ++v) {
-      S row = S::empty();
-      read_table<true, Op::kFinishFields>(row, table, pitch_, v);
-      Floats reference = splat(0);
-      if constexpr (S::kMaxima > 0) {
-        reference = kStoresWeights && is_resident() ? load(references_ + v * kLanes) : row.max;
-      }
-      const Finisher<typename Op::template Finish<M>> finisher = {
-          {row, reference, given_of<true>(v)}, reference};
-      if constexpr (kRowPerLane) {
-        finish_strand(first.strand(v), v, finisher, {ahead, v});
-      } else {
-        for (int s = 0; s < strands_; ++s) {
-          finish_strand(first.strand(s), s, spread_lane(finisher, s), {ahead, s});
-        }
-      }
-    }
+  static JS_NOINLINE void finish(const Tile& tile, const float* table) {
+    Passes(tile).finish(table);
   }
 
  private:
   using M = VectorMath;
   using S = Summary<M, Op>;
 
-  static constexpr bool kRowPerLane = View::kRowPerLane;
   // An op with labels mostly runs for its summary alone, which work for outputs would slow down.
   static constexpr bool kStoresWeights = Op::kFinishesFromWeight && !Op::kTakesLabels;
-  static constexpr bool kTakesExponentials = Op::kLogitInputs > 0;
+  static constexpr bool kTakesLabelsApart = Op::kTakesLabels && !View::kIsInTile;
   // Longer runs of additions would let rounding errors pile up.
   static constexpr int kAdditionsPerRun = S::kMaxima > 0 ? 16 : 64;
-  // With less work than this the hardware's own prefetcher keeps going, and it is the faster one.
-  static constexpr bool kFetchesAhead = kTakesExponentials || View::kHasMask || kRowPerLane;
+  // With no exponentials the hardware's own prefetcher keeps going, and it is the faster one.
+  static constexpr bool kFetchesAhead = Op::kLogitInputs > 0 || View::kIsInTile;
+
+  template <int kOutputs>
+  using Ahead = Lookaheads<kFetchesAhead ? kInputCount<Op> + kOutputs : 0, View>;
 
   template <class Finish>
   struct Finisher {
@@ -120,114 +45,36 @@ class Passes {
     Floats reference;
   };
 
-  template <int kOutputs>
-  struct Lookaheads {
-    static constexpr int kCount = kFetchesAhead ? kInputCount<Op> + kOutputs : 0;
-    Lookahead arrays[2 * kMaxArrays];
-
-    JS_INLINE Lookaheads(const Lookahead* of_tile, int strand) {
-      for_each_index<kCount>([&](int i)
-                                 JS_INLINE_LAMBDA { arrays[i] = of_tile[i].for_strand(strand); });
-    }
-    JS_INLINE void fetch_next() {
-      for_each_index<kCount>([&](int i) JS_INLINE_LAMBDA { arrays[i].fetch_next(); });
-    }
-  };
-
-  // One of a strand's vectors.
-  struct Step {
-    int64_t position;  // In the view.
-    float* weight;     // In the tile.
-    Entry<M> entry;
-    Ints is_new;  // False for padding that no mask shows, and where a tail overlaps.
-  };
-
-  // The first sums are those of the weights, one for each maximum.
-  template <int kCount = S::kSize - S::kPeaks, class Visit>
-  static JS_INLINE void for_each_sum(Visit visit) {
-    for_each_index<kCount>([&](int i) JS_INLINE_LAMBDA { visit(S::kPeaks + i); });
-  }
+  JS_INLINE explicit Passes(const Tile& tile)
+      : tile_(tile),
+        by_lane_(View::is_by_lane(tile)),
+        pitch_(tile.group.padded_places()),
+        references_(tile.data + tile.group.plan.layout.reference) {}
 
   JS_INLINE bool is_resident() const { return kIsTwoStep<Op> && tile_.group.plan.resident; }
 
-  template <bool kByLane>
-  JS_INLINE Given<M, Op> given_of(int strand) const {
+  JS_INLINE Given<M, Op> given_of(bool by_lane, int strand) const {
     Given<M, Op> given = {};
     given.any = !Op::kRowDataIsOption || tile_.group.plan.has_given;
     given.skips_dear_results = skips_dear_results<Op>(tile_.group.problem.rows);
     if (!given.any) return given;
-    read_table<kByLane, kRowOperandCount<Op>>(given, tile_.group.workspace.given, pitch_, strand);
+    read_table<kRowOperandCount<Op>>(given, tile_.group.workspace.given, pitch_, by_lane, strand);
     return given;
   }
 
-  static JS_INLINE Floats second_of(const View& view, int64_t at) {
-    return kInputCount<Op> > 1 ? view.input(1, at) : splat(0);
+  // A summary with the table's peaks, and no sums yet.
+  JS_INLINE S peaks_of(const float* table, bool by_lane, int strand) const {
+    S row = S::empty();
+    read_table<S::kPeaks>(row, table, pitch_, by_lane, strand);
+    return row;
   }
 
-  // Calls visit(step) for the strand's vectors from `begin` to `end`. In a RowView, only the
-  // label's vector and the last can be special, so the loop over the others does without their
-  // tests. With kMayRepeat, the label's vector is visited as an ordinary one first.
-  template <bool kMayRepeat, class Visit>
-  JS_INLINE void for_each_step(const View& view, int s, int begin, int end, Visit visit) const {
-    const auto step_at = [&](int64_t at) JS_INLINE_LAMBDA {
-      return Step{at, view.weights + at, view.entry(at, view.input(0, at), second_of(view, at)),
-                  ~Ints{}};
-    };
-    const Ints label = Op::kTakesLabels ? lanes_of<kRowPerLane>(tile_.labels, s) : Ints{} - 1;
-    if constexpr (kRowPerLane || View::kHasMask) {
-      Ints columns = columns_at<kRowPerLane>(view, begin);
-      for (int64_t at = begin * view.step; at < end * view.step; at += view.step) {
-        Step step = step_at(at);
-        if constexpr (Op::kTakesLabels) step.entry.is_label = columns == label;
-        visit(step);
-        columns += kRowPerLane ? 1 : kLanes;
-      }
-    } else {
-      const int whole = lesser(end, view.columns / kLanes);
-      const int at_label = label[0] & -kLanes;
-      const bool has_label =
-          Op::kTakesLabels && at_label >= begin * kLanes && at_label < whole * kLanes;
-      // Read now, because an output may be the same memory as what it overlaps.
-      const Floats last_value = view.input(0, view.last), last_second = second_of(view, view.last);
-      Step labelled = step_at(has_label ? at_label : view.last);
-      labelled.entry.is_label = lane_numbers() + at_label == label;
-      if (kMayRepeat || !has_label) {
-        for (int64_t at = begin * kLanes; at < whole * kLanes; at += kLanes) visit(step_at(at));
-      } else {
-        // The sign bit steps over the label's vector. A branch would be mispredicted in every row.
-        for (int64_t at = begin * kLanes; at < (whole - 1) * kLanes; at += kLanes) {
-          visit(step_at(at + ((at_label - 1 - at) >> 63 & kLanes)));
-        }
-      }
-      if (has_label) visit(labelled);
-      if (whole < end) {
-        const int first = whole * kLanes;
-        const Ints columns = lane_numbers() + view.last;
-        Step step = {view.last, view.weights + first,
-                     view.entry(view.last, last_value, last_second),
-                     (Bits)(columns - first) < uint32_t(view.columns - first)};
-        if constexpr (Op::kTakesLabels) step.entry.is_label = columns == label;
-        visit(step);
-      }
-    }
+  static JS_INLINE Entry<M> entry_at(const View& view, int64_t at) {
+    return view.entry(at, view.input(0, at), kInputCount<Op> > 1 ? view.input(1, at) : splat(0));
   }
 
-  JS_INLINE S peaks(const View& view, const Given<M, Op>& given) const {
-    S even = S::start(given), odd = even;
-    if (S::kMaxima == 0 || view.count == 0) return even;
-    const auto cover = [&](S& row, int64_t at)
-                           JS_INLINE_LAMBDA { row.cover(view.input(0, at), second_of(view, at)); };
-    const int64_t last = view.last;
-    int64_t at = 0;
-    for (; at + view.step < last; at += 2 * view.step) {
-      cover(even, at);
-      cover(odd, at + view.step);
-    }
-    cover(even, lesser(at, last));
-    cover(odd, last);
-    even.cover(odd[0], odd[S::kMaxima > 1]);
-    even.clamp();
-    return even;
+  JS_INLINE Ints labels_of(int strand) const {
+    return Op::kTakesLabels ? lanes_of(by_lane_, tile_.labels, strand) : Ints{} - 1;
   }
 
   // Makes an entry neutral outside `lanes`.
@@ -239,76 +86,208 @@ class Passes {
     entry.is_label &= lanes;
   }
 
-  // `table` holds the peaks.
-  JS_INLINE S sum(const View& view, int s, const float* table,
-                  Lookaheads<Op::kTakesLabels ? 0 : kOutputCount<Op>> ahead) const {
-    const Given<M, Op> given = given_of<kRowPerLane>(s);
-    S empty = S::empty();
-    read_table<kRowPerLane, S::kPeaks>(empty, table, pitch_, s);
-    S total = empty, lost = empty;
-    for (int begin = 0; begin < view.count; begin += kAdditionsPerRun) {
-      S run = empty;
-      const auto add = [&](Step step) JS_INLINE_LAMBDA {
-        ahead.fetch_next();
-        const Floats weight = run.weight_of(step.entry.value);
-        if constexpr (kStoresWeights) store(step.weight, weight);
-        restrict_to(step.entry, step.is_new);
-        Op::add(run, step.entry, zero_unless<M>(step.is_new, weight), given);
+  // Calls visit(field) for the sums that the loops take, or for those that they leave to the label.
+  template <bool kOfLabel, class Visit>
+  static JS_INLINE void for_each_sum(Visit visit) {
+    for_each_index<S::kSize - S::kPeaks>([&](int sum) JS_INLINE_LAMBDA {
+      const int i = S::kPeaks + sum;
+      if ((kTakesLabelsApart && (Op::kLabelFields >> i & 1)) == kOfLabel) visit(i);
+    });
+  }
+
+  JS_INLINE void find_peaks(float* table) const {
+    static_assert(S::kMaxima < 2 || kernels_for(facts_of<Op>(), true) <= Kernels::kFloat32Rows,
+                  "find_maxima reads a second input in no other view");
+    for (int i = 0; i < S::kMaxima; ++i) find_maxima(tile_, i, table + i * pitch_);
+    for (int v = 0; v * kLanes < pitch_; ++v) {
+      const int at = v * kLanes;
+      if constexpr (Op::kHasRate) store(table + S::kMaxima * pitch_ + at, given_of(true, v).rate);
+      if constexpr (kStoresWeights) store(references_ + at, load(table + at));
+    }
+  }
+
+  JS_INLINE void summarise(float* table) const {
+    find_peaks(table);
+    Lookahead ahead[2 * kMaxArrays];
+    find_lookaheads(tile_, /*will_write=*/is_resident(), ahead);
+    const View first(tile_);
+    const bool skips = skips_dear_results<Op>(tile_.group.problem.rows);
+    for (int v = 0; v * kLanes < pitch_; ++v) {
+      const Span strands = tile_.strands_of(by_lane_, v);
+      float* const lines = table + v * kLanes;
+      // Along rows each sum has a vector for each row, which then folds into one lane.
+      float* const sums = by_lane_ ? lines : tile_.group.workspace.unfolded;
+      const int sums_pitch = by_lane_ ? pitch_ : kLanes * kLanes;
+      const auto sum_strands = [&](bool skips_dear_results) JS_INLINE_LAMBDA {
+        float* to = sums;
+        for (int s = strands.begin; s < strands.end; ++s, to += kLanes) {
+          Given<M, Op> given = given_of(by_lane_, s);
+          given.skips_dear_results = skips_dear_results;
+          const S row = sum(first.strand(s), peaks_of(table, by_lane_, s), given, s, {ahead, s});
+          for_each_sum<false>([&](int i) JS_INLINE_LAMBDA { store(to + i * sums_pitch, row[i]); });
+        }
       };
-      for_each_step<false>(view, s, begin, lesser(begin + kAdditionsPerRun, view.count), add);
-      if (view.count <= kAdditionsPerRun) return run;
+      if constexpr (Op::kDearResults != 0 && !View::kHasMask) {
+        skips ? sum_strands(true) : sum_strands(false);
+      } else {
+        sum_strands(skips);
+      }
+      if (by_lane_) continue;
+      for_each_sum<false>([&](int i) JS_INLINE_LAMBDA {
+        store(lines + i * pitch_, sum_of_each(sums + i * sums_pitch));
+      });
+      if constexpr (kTakesLabelsApart) {
+        S rows = peaks_of(table, true, v);
+        const Entry<M> labelled = first.labelled_entries(tile_, strands);
+        Op::add(rows, labelled, rows.weight_of(labelled.value), given_of(true, v));
+        for_each_sum<true>([&](int i) JS_INLINE_LAMBDA { store(lines + i * pitch_, rows[i]); });
+      }
+    }
+  }
+
+  JS_INLINE S sum(const View& view, const S empty, const Given<M, Op>& given, int s,
+                  Ahead<Op::kTakesLabels ? 0 : kOutputCount<Op>> ahead) const {
+    const Ints label = labels_of(s);
+    S run = empty, total = empty, lost = empty;
+    if constexpr (!View::kIsInTile) {
+      if (view.has_tail()) {
+        const Ints is_new = view.new_lanes_of_tail();
+        Entry<M> entry = entry_at(view, view.last);
+        if constexpr (Op::kTakesLabels) entry.is_label = lane_numbers() + view.last == label;
+        const Floats weight = run.weight_of(entry.value);
+        if constexpr (kStoresWeights) store(view.weights + view.end(), weight);
+        restrict_to(entry, is_new);
+        Op::add(run, entry, zero_unless<M>(is_new, weight), given);
+        ahead.fetch(view.end());
+      }
+    }
+    const int64_t end = view.end(), run_size = kAdditionsPerRun * view.step;
+    Ints columns = columns_at(by_lane_, view, 0);
+    for (int64_t at = 0, run_end = lesser(run_size, end);; run_end = lesser(at + run_size, end)) {
+      const auto add = [&](int64_t at) JS_INLINE_LAMBDA {
+        ahead.fetch(at);
+        Entry<M> entry = entry_at(view, at);
+        if constexpr (Op::kTakesLabels) entry.is_label = columns == label;
+        columns += by_lane_ ? 1 : kLanes;
+        const Floats weight = run.weight_of(entry.value);
+        if constexpr (kStoresWeights) store(view.weights + at, weight);
+        Op::add(run, entry, weight, given);
+      };
+      if constexpr (View::kIsInTile) {
+        for (; at < run_end; at += view.step) add(at);
+      } else {
+#pragma GCC unroll 2
+        for (; at != run_end; at += kLanes) add(at);
+      }
+      if (end <= run_size) return run;
       // Beside one dominant weight a whole run can round away, so keep what each addition loses.
+      // The first sums are those of the weights, one for each maximum.
       const S before = total;
       total.add_sums(run);
-      for_each_sum<S::kMaxima>(
-          [&](int i) JS_INLINE_LAMBDA { lost[i] += run[i] - (total[i] - before[i]); });
+      for (int i = S::kPeaks; i < S::kPeaks + S::kMaxima; ++i) {
+        lost[i] += run[i] - (total[i] - before[i]);
+      }
+      if (at == end) break;
+      run = empty;
     }
-    for_each_sum<S::kMaxima>([&](int i)
-                                 JS_INLINE_LAMBDA { total[i] += finite_or_zero<M>(lost[i]); });
+    for (int i = S::kPeaks; i < S::kPeaks + S::kMaxima; ++i) total[i] += finite_or_zero<M>(lost[i]);
     return total;
+  }
+
+  JS_INLINE void finish(const float* table) const {
+    Lookahead ahead[2 * kMaxArrays] = {};
+    if (!is_resident()) find_lookaheads(tile_, /*will_write=*/true, ahead);
+    const View first(tile_);
+    for (int v = 0; v * kLanes < pitch_; ++v) {
+      S row = S::empty();
+      read_table<Op::kFinishFields>(row, table, pitch_, true, v);
+      Floats reference = splat(0);
+      if constexpr (S::kMaxima > 0) {
+        reference = kStoresWeights && is_resident() ? load(references_ + v * kLanes) : row.max;
+      }
+      const Finisher<typename Op::template Finish<M>> finisher = {
+          {row, reference, given_of(true, v)}, reference};
+      const Span strands = tile_.strands_of(by_lane_, v);
+      const auto finish_strands = [&](bool is_fresh) JS_INLINE_LAMBDA {
+        for (int s = strands.begin; s < strands.end; ++s) {
+          finish_strand(first.strand(s), s,
+                        by_lane_ ? finisher : spread_lane(finisher, s - strands.begin), is_fresh,
+                        {ahead, s});
+        }
+      };
+      if constexpr (kTakesLabelsApart) {
+        static_assert(kInputCount<Op> == 1 && kOutputCount<Op> == 1);
+        const Entry<M> labelled = first.labelled_entries(tile_, strands);
+        const Floats results = finisher.finish(labelled, M::exp(labelled.value - reference));
+        finish_strands(!is_resident());
+        first.put_at_labels(tile_, strands, results);
+      } else if constexpr (View::kHasMask || Op::kTakesLabels || !kIsTwoStep<Op>) {
+        finish_strands(!is_resident());
+      } else {  // These loops are so short that a test in them would show.
+        is_resident() ? finish_strands(false) : finish_strands(true);
+      }
+    }
   }
 
   template <class Finish>
   JS_INLINE void finish_strand(const View& view, int s, const Finisher<Finish> finisher,
-                               Lookaheads<kOutputCount<Op>> ahead) const {
+                               bool is_fresh, Ahead<kOutputCount<Op>> ahead) const {
     const Array* outputs = tile_.group.problem.rows.outputs;
-    const bool wants_first = kOutputCount<Op> == 1 || outputs[0].data,
-               wants_second = outputs[1].data;
-    const auto put = [&](int64_t at, const Entry<M>& entry, Floats weight) JS_INLINE_LAMBDA {
+    const bool wants_first = kOutputCount<Op> == 1 || outputs[0].data;
+    const bool wants_second = outputs[1].data;
+    const auto put = [&](int64_t at, const Entry<M>& entry, int64_t weight_at) JS_INLINE_LAMBDA {
+      Floats weight = splat(0);
+      if constexpr (Op::kFinishesFromWeight) {
+        weight = kStoresWeights && !is_fresh ? load(view.weights + weight_at)
+                                             : M::exp(entry.value - finisher.reference);
+      }
       if (wants_first) view.put(0, at, finisher.finish(entry, weight));
       if constexpr (kOutputCount<Op> > 1) {
         if (wants_second) view.put(1, at, finisher.finish.second(entry));
       }
     };
-    const auto finish_steps = [&](bool is_fresh) JS_INLINE_LAMBDA {
-      for_each_step<true>(view, s, 0, view.count, [&](const Step& step) JS_INLINE_LAMBDA {
-        if (is_fresh) ahead.fetch_next();
-        put(step.position, step.entry,
-            kStoresWeights && !is_fresh ? load(step.weight)
-                                        : M::exp(step.entry.value - finisher.reference));
-      });
-    };
-    if constexpr (View::kHasMask || Op::kTakesLabels || !kIsTwoStep<Op>) {
-      finish_steps(!is_resident());
-    } else {  // These loops are so short that a test in them would show.
-      is_resident() ? finish_steps(false) : finish_steps(true);
-    }
-    if constexpr (View::kHasMask && !kRowPerLane) {
-      if (view.count * kLanes == tile_.pitch) return;
-      Entry<M> cut_off = {};
-      restrict_to(cut_off, Ints{});
-      const auto fill = [&](int index, Floats result) JS_INLINE_LAMBDA {
-        const int end = tile_.pitch - view.first_column;
-        for (int at = -view.first_column; at < 0; at += kLanes) view.put(index, at, result);
-        for (int at = view.count * kLanes; at < end; at += kLanes) view.put(index, at, result);
-      };
-      fill(0, finisher.finish(cut_off, splat(0)));
-      if constexpr (kOutputCount<Op> > 1) fill(1, finisher.finish.second(cut_off));
+    const int64_t end = view.end();
+    if constexpr (View::kIsInTile) {
+      const Ints label = labels_of(s);
+      Ints columns = columns_at(by_lane_, view, 0);
+      for (int64_t at = 0; at < end; at += view.step, columns += by_lane_ ? 1 : kLanes) {
+        if (is_fresh) ahead.fetch(at);
+        Entry<M> entry = entry_at(view, at);
+        if constexpr (Op::kTakesLabels) entry.is_label = columns == label;
+        put(at, entry, at);
+      }
+      if constexpr (View::kHasMask) {
+        if (!by_lane_ && end < tile_.pitch) fill_beyond_reach(view, finisher.finish);
+      }
+    } else {
+      // Read now, because an output may be the same memory as what it overlaps.
+      const Entry<M> tail = entry_at(view, view.last);
+#pragma GCC unroll 2
+      for (int64_t at = 0; at != end; at += kLanes) {
+        if (is_fresh) ahead.fetch(at);
+        put(at, entry_at(view, at), at);
+      }
+      if (!view.has_tail()) return;
+      if (is_fresh) ahead.fetch(end);
+      put(view.last, tail, end);
     }
   }
 
+  template <class Finish>
+  JS_INLINE void fill_beyond_reach(const View& view, const Finish& finish) const {
+    Entry<M> cut_off = {};
+    restrict_to(cut_off, Ints{});
+    const auto fill = [&](int index, Floats result) JS_INLINE_LAMBDA {
+      const int end = tile_.pitch - view.first_column;
+      for (int at = -view.first_column; at < 0; at += kLanes) view.put(index, at, result);
+      for (int at = view.end(); at < end; at += kLanes) view.put(index, at, result);
+    };
+    fill(0, finish(cut_off, splat(0)));
+    if constexpr (kOutputCount<Op> > 1) fill(1, finish.second(cut_off));
+  }
+
   const Tile& tile_;
-  const int strands_;
+  const bool by_lane_;
   const int pitch_;  // Of the tables.
   float* const references_;
 };

@@ -111,7 +111,7 @@ class GroupRun {
       }
       if (!from) continue;
       if (group_.has_rows_in_order()) {
-        std::memcpy(line, from + group_.first_row(), group_.row_count() * sizeof(float));
+        copy_line(line, from + group_.first_row(), group_.row_count());
       } else {
         group_.for_each_row([&](int place, int64_t row) { line[place] = from[row]; });
       }
@@ -126,7 +126,7 @@ class GroupRun {
       float* const to = rows_.summary.data[i];
       if (!to) continue;
       if (group_.has_rows_in_order()) {
-        std::memcpy(to + group_.first_row(), line, group_.row_count() * sizeof(float));
+        copy_line(to + group_.first_row(), line, group_.row_count());
       } else {
         group_.for_each_row([&](int place, int64_t row) { to[row] = line[place]; });
       }

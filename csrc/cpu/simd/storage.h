@@ -8,20 +8,15 @@
 
 namespace jax_softmax::cpu::JS_ISA {
 
-// GCC's own code for these three takes twice the instructions or more.
+// GCC's own code for these takes twice the instructions or more.
 #if defined(__AVX512F__)
 JS_INLINE Bits zero_extend(Bytes x) { return (Bits)_mm512_cvtepu8_epi32((__m128i)x); }
 JS_INLINE Bits zero_extend(Halves x) { return (Bits)_mm512_cvtepu16_epi32((__m256i)x); }
-JS_INLINE Halves truncate(Bits x) { return (Halves)_mm512_cvtepi32_epi16((__m512i)x); }
 #elif defined(__AVX2__)
 JS_INLINE Bits zero_extend(Bytes x) {
   return (Bits)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((long long)x));
 }
 JS_INLINE Bits zero_extend(Halves x) { return (Bits)_mm256_cvtepu16_epi32((__m128i)x); }
-JS_INLINE Halves truncate(Bits x) {
-  return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
-                                  _mm256_extracti128_si256((__m256i)x, 1));
-}
 #elif defined(__aarch64__)
 JS_INLINE Bits zero_extend(Bytes x) {
   return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8((uint32_t)x))));
@@ -45,13 +40,41 @@ struct Float32 {
 struct BFloat16 {
   using Element = uint16_t;
   using Packed = Halves;
+
   static JS_INLINE Floats widen(Halves x) { return (Floats)(zero_extend(x) << 16); }
+
   // The result is in the upper halves.
-  static JS_INLINE Bits round(Floats x) { return (Bits)x + 0x7fff + ((Bits)x >> 16 & 1); }
-  static JS_INLINE Halves narrow(Floats x) {
-    // Rounding could carry a NaN's payload into its sign. Arithmetic has made every NaN quiet.
-    return truncate((x == x ? round(x) : (Bits)x) >> 16);
+  static JS_INLINE Bits round(Floats x) { return (Bits)x + rounding_of((Bits)x); }
+
+  // Rounding could carry a NaN's payload into its sign. Arithmetic has made every NaN quiet.
+  static JS_INLINE Halves narrow(Floats x) { return upper_halves(x == x ? round(x) : (Bits)x); }
+
+ private:
+#if defined(__AVX512F__)
+  static JS_INLINE Bits rounding_of(Bits x) {
+    const __mmask16 is_odd = _mm512_test_epi32_mask((__m512i)x, _mm512_set1_epi32(0x10000));
+    return (Bits)_mm512_mask_blend_epi32(is_odd, _mm512_set1_epi32(0x7fff),
+                                         _mm512_set1_epi32(0x8000));
   }
+#else
+  static JS_INLINE Bits rounding_of(Bits x) { return 0x7fff + (x >> 16 & 1); }
+#endif
+
+#if defined(__AVX512F__)
+  static JS_INLINE Halves upper_halves(Bits x) {
+    const Ints odd_halves = lane_numbers() * 0x40004 + 0x30001;
+    return (Halves)_mm512_castsi512_si256(
+        _mm512_permutexvar_epi16((__m512i)odd_halves, (__m512i)x));
+  }
+#elif defined(__AVX2__)
+  static JS_INLINE Halves upper_halves(Bits x) {
+    const __m256i in_each_half =
+        _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi64x(0x0f0e0b0a07060302));
+    return (Halves)_mm256_castsi256_si128(_mm256_permute4x64_epi64(in_each_half, 0b1000));
+  }
+#else
+  static JS_INLINE Halves upper_halves(Bits x) { return truncate(x >> 16); }
+#endif
 };
 
 struct Float16 {

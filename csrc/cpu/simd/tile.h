@@ -13,6 +13,14 @@
 
 namespace jax_softmax::cpu::JS_ISA {
 
+// On x86 the portable kernels serve only processors from before AVX2. They widen 16-bit rows into a
+// tile, which is a little slower and leaves fewer kernels to compile.
+#if defined(__x86_64__) && !defined(__AVX2__)
+inline constexpr bool kHasDirect16BitRows = false;
+#else
+inline constexpr bool kHasDirect16BitRows = true;
+#endif
+
 // The rows (o, i) of `slabs` consecutive o and `inner` consecutive i.
 struct Group {
   const Problem& problem;
@@ -47,27 +55,32 @@ struct Group {
   }
 };
 
-// The vectors of a tile that belong to one row, or to one set of rows with a lane each.
+// For floats or integers. A call of memcpy would take longer than most of these copies.
+template <class T>
+JS_INLINE void copy_line(T* to, const T* from, int count) {
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) store_bytes<false>(to + i, load<Ints>(from + i));
+  for (; i < count; ++i) to[i] = from[i];
+}
+
+// The vectors of a tile that belong to one row or, `by_lane`, to one set of rows with a lane each.
 struct Strand {
   int offset, step, count;  // The first two in floats.
   int first_column;         // Of the first vector, within the tile.
 };
 
 // The columns of a strand's vector.
-template <bool kRowPerLane>
-JS_INLINE Ints columns_at(const Strand& strand, int vector) {
-  if (kRowPerLane) return vector + Ints{};
+JS_INLINE Ints columns_at(bool by_lane, const Strand& strand, int vector) {
+  if (by_lane) return vector + Ints{};
   return lane_numbers() + (strand.first_column + vector * kLanes);
 }
 
 // Gives each of a strand's lanes its row's item of an array that goes by place.
-template <bool kRowPerLane>
-JS_INLINE Ints lanes_of(const int32_t* by_place, int strand) {
-  return kRowPerLane ? load<Ints>(by_place + strand * kLanes) : by_place[strand] + Ints{};
+JS_INLINE Ints lanes_of(bool by_lane, const int32_t* by_place, int strand) {
+  return by_lane ? load<Ints>(by_place + strand * kLanes) : by_place[strand] + Ints{};
 }
-template <bool kRowPerLane>
-JS_INLINE Floats lanes_of(const float* by_place, int strand) {
-  return kRowPerLane ? load(by_place + strand * kLanes) : splat(by_place[strand]);
+JS_INLINE Floats lanes_of(bool by_lane, const float* by_place, int strand) {
+  return by_lane ? load(by_place + strand * kLanes) : splat(by_place[strand]);
 }
 
 struct Tile {
@@ -89,7 +102,11 @@ struct Tile {
   void write() const;
 
   // Such a tile is worked on where it lies in memory, so `read` and `write` do nothing.
-  JS_INLINE bool is_direct() const { return group.plan.direct && columns >= kLanes; }
+  JS_INLINE bool is_direct() const {
+    return group.plan.direct && columns >= 2 * kLanes &&
+           (kHasDirect16BitRows || group.problem.rows.inputs[0].dtype == DType::kFloat32);
+  }
+  JS_INLINE bool is_by_lane() const { return has_row_per_lane(group.plan.schedule); }
   JS_INLINE bool has_options() const { return group.plan.has_options; }
 
   // The columns of a row that can count. Along rows, no others are read.
@@ -98,15 +115,19 @@ struct Tile {
     return has_options() && !is_filled ? Span{starts[place], ends[place]} : Span{0, columns};
   }
 
-  template <bool kRowPerLane>
-  JS_INLINE int strand_count() const {
-    return kRowPerLane ? group.padded_places() / kLanes : group.places();
+  JS_INLINE int strand_count(bool by_lane) const {
+    return by_lane ? group.padded_places() / kLanes : group.places();
+  }
+
+  // The strands of the rows that share a vector in a table.
+  JS_INLINE Span strands_of(bool by_lane, int vector) const {
+    if (by_lane) return {vector, vector + 1};
+    return {vector * kLanes, lesser((vector + 1) * kLanes, group.places())};
   }
 
   // A row's strand covers only its reach.
-  template <bool kRowPerLane>
-  JS_INLINE Strand strand(int index) const {
-    if (kRowPerLane) return {index * kLanes, pitch, columns, 0};
+  JS_INLINE Strand strand(bool by_lane, int index) const {
+    if (by_lane) return {index * kLanes, pitch, columns, 0};
     const Span span = reach(index);
     const int first = span.begin & -kLanes;
     return {index * pitch + first, kLanes, ceil_div(span.end - first, kLanes), first};

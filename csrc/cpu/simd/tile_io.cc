@@ -185,6 +185,14 @@ void find_labels(Tile& tile) {
   const bool has_options = tile.has_options();
   const int64_t first_column = tile.first_column;
   const int columns = tile.columns;
+  if (!has_options && tile.group.has_rows_in_order() && first_column + columns <= INT32_MAX) {
+    copy_line(tile.labels, labels + tile.group.first_row(), tile.group.row_count());
+    for (int place = 0, end = tile.group.row_count(); place < end; place += kLanes) {
+      const Bits column = load<Bits>(tile.labels + place) - uint32_t(first_column);
+      store_bytes<false>(tile.labels + place, column < uint32_t(columns) ? column : ~Bits{});
+    }
+    return;
+  }
   tile.group.for_each_row([&](int place, int64_t row) {
     const int64_t column = labels[row] - first_column;
     const Span kept = has_options ? Span{tile.starts[place], tile.ends[place]} : Span{0, columns};

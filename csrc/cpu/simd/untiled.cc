@@ -3,6 +3,7 @@
 // memory.
 #include "cpu/instruction_set.h"
 #include "cpu/simd/pack.h"
+#include "cpu/simd/tables.h"
 
 namespace jax_softmax::cpu::JS_ISA {
 namespace {
@@ -16,28 +17,44 @@ JS_INLINE Range columns_of(const Plan& plan, int64_t width, Range chunks) {
 }
 
 // A group is one row.
-template <class Op, class Format, bool kStreams>
+template <class Op, class Format>
 class AlongRows {
  public:
-  AlongRows(const Rows& rows, const Plan& plan) : arrays_(rows), plan_(plan), width_(rows.width) {}
+  AlongRows(const Rows& rows, const Plan& plan, Workspace& workspace)
+      : arrays_(rows), plan_(plan), width_(rows.width), unfolded_(workspace.unfolded) {}
 
   // Rows follow each other in memory, so a pack may hold the end of one and the start of the next.
   JS_NOINLINE void run(Range rows) const {
     const A arrays = arrays_;
     const int64_t width = width_;
+    const bool is_short = plan_.chunks == 1 && width <= kShortRow;
+    const int64_t batch = is_short ? clamp<int64_t>(kBatchEntries / width, 4, kLanes) : 1;
+    const int64_t ahead = lesser<int64_t>(batch * width, kCachedEntries);
     Finish previous = {};
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const int64_t start = row * width;
-      const Finish finish =
-          finish_of(plan_.chunks == 1 ? sum(arrays, {start, start + width}) : sum_row(row));
-      if (row == rows.begin) {
-        finish_head(start, finish);
-      } else if (const int overhang = arrays.misalignment(start)) {
-        const int64_t at = start - overhang;
-        arrays.template write<kStreams>(at, arrays.result(at, blend(previous, overhang, finish)));
+    for (int64_t first = rows.begin; first < rows.end; first += batch) {
+      const int count = lesser(batch, rows.end - first);
+      const Finish by_lane =
+          is_short ? finish_of_short_rows(first, count) : finish_of(sum_row(first));
+      if (first == rows.begin) finish_head(first * width, spread_lane(by_lane, 0));
+      const auto finish_rows = [&](bool streams, bool may_be_nan) JS_INLINE_LAMBDA {
+        for (int64_t lane = 0, start = first * width; lane < count; ++lane, start += width) {
+          const Finish finish = spread_lane(by_lane, lane);
+          const int overhang = arrays.misalignment(start);
+          if (overhang && start > rows.begin * width) {
+            const int64_t at = start - overhang;
+            arrays.write(streams, at,
+                         arrays.result(at, blend(previous, overhang, finish), may_be_nan));
+          }
+          finish_aligned(arrays, {start, start + width}, ahead, finish, streams, may_be_nan);
+          previous = finish;
+        }
+      };
+      if (!all_lanes((A::is_number(by_lane) | (lane_numbers() >= count)) &
+                     A::is_number(previous))) {
+        finish_rows(false, true);
+      } else {
+        plan_.streams ? finish_rows(true, false) : finish_rows(false, false);
       }
-      finish_aligned(arrays, {start, start + width}, finish);
-      previous = finish;
     }
     finish_tail(rows.end * width, previous);
   }
@@ -53,7 +70,8 @@ class AlongRows {
     }));
     const Range entries = entries_of(branch.group, plan_.chunks_of(branch.index));
     finish_head(entries.begin, finish);
-    finish_aligned(arrays_, entries, finish);
+    const int64_t ahead = lesser<int64_t>(entries.size(), kCachedEntries);
+    finish_aligned(arrays_, entries, ahead, finish, plan_.streams, /*may_be_nan=*/true);
     finish_tail(entries.end, finish);
   }
 
@@ -61,6 +79,9 @@ class AlongRows {
   using A = PackedArrays<Op, Format>;
   using P = Pack<Format>;
   using Finish = typename A::Finish;
+
+  // Such rows take turns in batches, which share the folding of their sums.
+  static constexpr int kShortRow = 512, kBatchEntries = 1024;
 
   struct Totals {
     float fields[A::kFields];
@@ -71,26 +92,39 @@ class AlongRows {
     return {row * width_ + columns.begin, row * width_ + columns.end};
   }
 
-  static JS_INLINE Totals sum(const A& arrays, Range entries) {
+  static JS_INLINE Summary<M, Op> sum_by_lane(const A& arrays, int64_t start, int64_t size) {
     typename A::Sums even = {}, odd = {};
-    int64_t at = entries.begin;
-    for (; at + 2 * P::kSize <= entries.end; at += 2 * P::kSize) {
+    const int64_t paired = size & -(2 * P::kSize), loose = size & (P::kSize - 1);
+    if (size & P::kSize) arrays.add(start + paired, even);
+    if (loose) arrays.add(start + size - P::kSize, odd, P::kSize - loose);
+    for (int64_t at = start; at != start + paired; at += 2 * P::kSize) {
       arrays.add(at, even);
       arrays.add(at + P::kSize, odd);
     }
-    if (at + P::kSize <= entries.end) {
-      arrays.add(at, even);
-      at += P::kSize;
-    }
-    const int64_t last = entries.end - P::kSize;
-    if (at < entries.end) arrays.add(last, odd, at - last);
+    for (int v = 0; v < P::kVectors; ++v) even.vectors[v].add_sums(odd.vectors[v]);
+    if constexpr (P::kVectors == 2) even.vectors[0].add_sums(even.vectors[1]);
+    return even.vectors[0];
+  }
+
+  JS_INLINE Totals sum(Range entries) const {
+    const Summary<M, Op> sums = sum_by_lane(arrays_, entries.begin, entries.size());
     Totals totals;
-    for_each_index<A::kFields>([&](int i) JS_INLINE_LAMBDA {
-      Floats total = even.vectors[0][i] + odd.vectors[0][i];
-      if constexpr (P::kVectors == 2) total += even.vectors[1][i] + odd.vectors[1][i];
-      totals.fields[i] = sum_of_lanes(total);
-    });
+    for_each_index<A::kFields>([&](int i)
+                                   JS_INLINE_LAMBDA { totals.fields[i] = sum_of_lanes(sums[i]); });
     return totals;
+  }
+
+  // With a lane for each row.
+  JS_NOINLINE Finish finish_of_short_rows(int64_t first, int count) const {
+    const A arrays = arrays_;
+    const int64_t width = width_;
+    float* const unfolded = unfolded_;
+    for (int64_t lane = 0, start = first * width; lane < count; ++lane, start += width) {
+      write_table<A::kFields>(unfolded, kLanes * kLanes, lane, sum_by_lane(arrays, start, width));
+    }
+    Summary<M, Op> rows;
+    for (int i = 0; i < A::kFields; ++i) rows[i] = sum_of_each(unfolded + i * kLanes * kLanes);
+    return A::finish_of(rows);
   }
 
   template <class TotalsOf>
@@ -107,11 +141,12 @@ class AlongRows {
 
   JS_NOINLINE Totals sum_branch(int64_t row, int64_t branch) const {
     return add_up(plan_.chunks_of(branch), [&](int64_t chunk) JS_INLINE_LAMBDA {
-      return sum(arrays_, entries_of(row, {chunk, chunk + 1}));
+      return sum(entries_of(row, {chunk, chunk + 1}));
     });
   }
 
-  Totals sum_row(int64_t row) const {
+  JS_INLINE Totals sum_row(int64_t row) const {
+    if (plan_.chunks == 1) return sum({row * width_, (row + 1) * width_});
     return add_up({0, plan_.branches()}, [&](int64_t branch) { return sum_branch(row, branch); });
   }
 
@@ -135,14 +170,14 @@ class AlongRows {
   }
 
   // The aligned packs that lie wholly within `entries`.
-  static JS_INLINE void finish_aligned(const A arrays, Range entries, const Finish& finish) {
+  static JS_INLINE void finish_aligned(const A arrays, Range entries, int64_t ahead,
+                                       const Finish& finish, bool streams, bool may_be_nan) {
     const auto finishes = blend(finish, 0, finish);
-    const int64_t ahead = lesser<int64_t>(entries.size(), kCachedEntries);
     int64_t at = entries.begin + (-arrays.misalignment(entries.begin) & (P::kSize - 1));
-    for (; at + P::kSize <= entries.end; at += P::kSize) {
-      arrays.template write<kStreams>(at, arrays.result(at, finishes));
-      // 16-bit entries take long enough to leave memory idle meanwhile.
-      if constexpr (sizeof(ElementOf<Format>) == 2) arrays.fetch(at + ahead);
+    for (const int64_t last = entries.end - P::kSize; at <= last; at += P::kSize) {
+      arrays.write(streams, at, arrays.result(at, finishes, may_be_nan));
+      // Otherwise memory would idle meanwhile. A float32 result that is not streamed is too quick.
+      if (sizeof(ElementOf<Format>) == 2 || streams) arrays.fetch(at + ahead);
     }
   }
 
@@ -159,10 +194,11 @@ class AlongRows {
   const A arrays_;
   const Plan& plan_;
   const int64_t width_;
+  float* const unfolded_;
 };
 
 // A group is a strip of neighbouring rows with a lane each, which is walked a column at a time.
-template <class Op, class Format, bool kStreams>
+template <class Op, class Format>
 class AcrossRows {
  public:
   AcrossRows(const Rows& rows, const Plan& plan) : arrays_(rows), rows_(rows), plan_(plan) {}
@@ -252,6 +288,7 @@ class AcrossRows {
 
   JS_NOINLINE void finish(Range chunks) {
     const int64_t ahead = kColumnsAhead * rows_.inner, last = last_, packs = packs_;
+    const bool streams = plan_.streams;
     typename A::Finishes finishes[kMaxPacks];
     for (int p = 0; p < packs; ++p) {
       for (int v = 0; v < P::kVectors; ++v)
@@ -263,10 +300,10 @@ class AcrossRows {
       for (int p = 0; p < packs - 1; ++p) {
         const int64_t at = line + p * P::kSize;
         arrays.fetch(at + ahead);
-        arrays.template write<kStreams>(at, arrays.result(at, finishes[p]));
+        arrays.write(streams, at, arrays.result(at, finishes[p]));
       }
       arrays.fetch(line + last + ahead);
-      arrays.template write<kStreams>(line + last, last_results);
+      arrays.write(streams, line + last, last_results);
     });
   }
 
@@ -274,43 +311,42 @@ class AcrossRows {
   const Rows& rows_;
   const Plan& plan_;
   int64_t start_ = 0;
-  int packs_ = 0,
-      last_ =
-          0;  // How many the strip has in a column, and where the last starts. It may move back.
+  // How many the strip has in a column, and where the last starts. It may move back.
+  int packs_ = 0, last_ = 0;
   typename A::Sums sums_[kMaxPacks];
 };
 
 template <class Op, class Visit>
-void visit_walk_of(Op, const Rows& rows, const Plan& plan, [[maybe_unused]] Visit visit) {
+void visit_walk_of(Op, const Rows& rows, const Plan& plan, [[maybe_unused]] Workspace& workspace,
+                   [[maybe_unused]] Visit visit) {
   if constexpr (can_be_untiled(facts_of<Op>())) {
     visit_format(rows.inputs[0].dtype, [&](auto format) {
       using Format = decltype(format);
-      if (plan.schedule == Schedule::kRows) {
-        if (plan.streams) return visit(AlongRows<Op, Format, true>(rows, plan));
-        return visit(AlongRows<Op, Format, false>(rows, plan));
-      }
-      if (plan.streams) return visit(AcrossRows<Op, Format, true>(rows, plan));
-      return visit(AcrossRows<Op, Format, false>(rows, plan));
+      if (plan.schedule == Schedule::kRows)
+        return visit(AlongRows<Op, Format>(rows, plan, workspace));
+      return visit(AcrossRows<Op, Format>(rows, plan));
     });
   }
 }
 
 template <class Visit>
-void visit_walk(const Rows& rows, const Plan& plan, Visit visit) {
-  visit_op(rows.op, [&](auto op) { visit_walk_of(op, rows, plan, visit); });
+void visit_walk(const Rows& rows, const Plan& plan, Workspace& workspace, Visit visit) {
+  visit_op(rows.op, [&](auto op) { visit_walk_of(op, rows, plan, workspace, visit); });
   if (plan.streams) finish_streaming();
 }
 
-void walk_groups(const Problem& problem, const Plan& plan, Workspace&, Range groups) {
-  visit_walk(problem.rows, plan, [&](auto&& walk) { walk.run(groups); });
+void walk_groups(const Problem& problem, const Plan& plan, Workspace& workspace, Range groups) {
+  visit_walk(problem.rows, plan, workspace, [&](auto&& walk) { walk.run(groups); });
 }
 
-void walk_to_summary(const Problem& problem, const Plan& plan, Workspace&, const Branch& branch) {
-  visit_walk(problem.rows, plan, [&](auto&& walk) { walk.summarise_branch(branch); });
+void walk_to_summary(const Problem& problem, const Plan& plan, Workspace& workspace,
+                     const Branch& branch) {
+  visit_walk(problem.rows, plan, workspace, [&](auto&& walk) { walk.summarise_branch(branch); });
 }
 
-void walk_to_outputs(const Problem& problem, const Plan& plan, Workspace&, const Branch& branch) {
-  visit_walk(problem.rows, plan, [&](auto&& walk) { walk.finish_branch(branch); });
+void walk_to_outputs(const Problem& problem, const Plan& plan, Workspace& workspace,
+                     const Branch& branch) {
+  visit_walk(problem.rows, plan, workspace, [&](auto&& walk) { walk.finish_branch(branch); });
 }
 
 }  // namespace

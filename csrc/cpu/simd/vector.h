@@ -142,30 +142,24 @@ JS_INLINE Pair zip(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
 }
 JS_INLINE Pair zip(Floats a, Floats b) { return zip(a, b, EachLane{}); }
 
-// Lane i of the result combines the lanes of vectors[i]. The lanes from `count` on are junk.
-// Overwrites `vectors`.
+// Lane i of the result combines the lanes of vector i, of kLanes vectors that lie side by side.
 template <class Combine>
-JS_INLINE Floats fold_each(Floats* vectors, int count, Combine combine) {
+JS_INLINE Floats fold_each(const float* vectors, Combine combine) {
   const auto fold = [&](Floats a, Floats b) JS_INLINE_LAMBDA {
     const Pair lanes = unzip(a, b);
     return combine(lanes.first, lanes.second);
   };
-  if (count == kLanes) {  // The usual count, which unrolled stays in registers.
-    Floats folded[kLanes / 2];
+  Floats folded[kLanes / 2];
 #pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) folded[i] = fold(vectors[2 * i], vectors[2 * i + 1]);
-#pragma GCC unroll 4
-    for (int left = kLanes / 4; left > 0; left /= 2) {
-#pragma GCC unroll 4
-      for (int i = 0; i < left; ++i) folded[i] = fold(folded[2 * i], folded[2 * i + 1]);
-    }
-    return folded[0];
+  for (int i = 0; i < kLanes / 2; ++i) {
+    folded[i] = fold(load(vectors + 2 * i * kLanes), load(vectors + (2 * i + 1) * kLanes));
   }
-  for (int width = kLanes; width > 1; width /= 2, count = ceil_div(count, 2)) {
-    for (int i = 0; i < count; i += 2)
-      vectors[i / 2] = fold(vectors[i], vectors[lesser(i + 1, count - 1)]);
+#pragma GCC unroll 4
+  for (int left = kLanes / 4; left > 0; left /= 2) {
+#pragma GCC unroll 4
+    for (int i = 0; i < left; ++i) folded[i] = fold(folded[2 * i], folded[2 * i + 1]);
   }
-  return vectors[0];
+  return folded[0];
 }
 
 template <int kDistance = kLanes / 2, int... kLane>
