@@ -5,6 +5,7 @@ Arguments that are not listed here go to the program that the command runs.
 
 import argparse
 import hashlib
+import importlib.util
 import os
 import shlex
 import shutil
@@ -40,7 +41,7 @@ CUDA_SANITIZER_TOOLS = ["memcheck", "racecheck", "initcheck", "synccheck"]
 COMMANDS = {
     "build": "only compile",
     "run": "say which backends work here, check and time a softmax, and time a model with fuse",
-    "test": "run the tests",
+    "test": "run the tests, on up to 8 cores",
     "bench": "run the benchmark",
     "sanitize": "run the CPU kernels under ASan and UBSan, and the CUDA ones under "
     "compute-sanitizer",
@@ -243,6 +244,8 @@ def main() -> None:
     else:
         install_dependencies(environment, extra=options.command)
         build_extension(environment)
+        if options.command == "test" and (environment.venv or importlib.util.find_spec("xdist")):
+            arguments = ["-n", "auto", "--dist", "worksteal", *arguments]  # A later -n wins.
         if options.command in MODULES:
             environment.run(environment.python, "-m", MODULES[options.command], *arguments)
 

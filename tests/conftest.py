@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import os
 import re
 
@@ -10,9 +11,12 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+from support import compiler  # noqa: E402
+
 KERNEL_BACKENDS = ("cpu", "cuda", "ascend")
 ALL_BACKENDS = (*KERNEL_BACKENDS, "xla")
 _OBSTACLE = pytest.StashKey()
+_MOST_WORKERS = 8  # Each takes some gigabytes, on the GPU too.
 
 
 def pytest_addoption(parser):
@@ -33,6 +37,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, which becomes the default device")
     config.addinivalue_line("markers", "huge: needs a 60 GB GPU to itself; runs only with -m huge")
     config.addinivalue_line("markers", "exhaustive: repeats others; runs only with --large-draw")
+    config.addinivalue_line("markers", "optimised: needs XLA's optimiser on the CPU")
     config.addinivalue_line("markers", "backends(*names): what the `backend` fixture runs over")
     config.pluginmanager.register(_OneSkipForEachObstacle())
     if unknown := _chosen_backends(config) - set(ALL_BACKENDS):
@@ -42,6 +47,14 @@ def pytest_configure(config):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", str(_runs_huge_tests(config)).lower())
     os.environ.pop("JAX_SOFTMAX_BACKEND", None)
     jax.config.update("jax_num_cpu_devices", 4)
+    compiler.prefer_the_quick_emitter()
+    # Tracing makes millions of objects, and Python would search them for cycles far too often.
+    gc.set_threshold(100_000)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    return 0 if _runs_huge_tests(config) else min(_MOST_WORKERS, len(os.sched_getaffinity(0)))
 
 
 def pytest_generate_tests(metafunc):
@@ -90,6 +103,15 @@ class _OneSkipForEachObstacle:
             if is_failure:
                 pytest.fail(message, pytrace=False)
             pytest.skip(message)
+
+
+@pytest.fixture(autouse=True)
+def _optimiser(request):
+    """Off, but where XLA's own results are judged, and on a GPU."""
+    test = request.node
+    is_marked = test.get_closest_marker("gpu") or test.get_closest_marker("optimised")
+    with compiler.optimising(bool(is_marked) or _backend_of(test) == "xla"):
+        yield
 
 
 @pytest.fixture

@@ -176,6 +176,7 @@ def test_distilgpt2_writes_the_same_greedy_text_as_stock(backend, distilgpt2):
     assert ours.startswith("Monday, Tuesday, Wednesday, Thursday, Friday,")
 
 
+@pytest.mark.optimised
 @pytest.mark.backends("cpu", "cuda")
 def test_stock_distilgpt2_trains_through_fuse_along_the_same_curve(backend, distilgpt2):
     pytest.importorskip("optax", reason="the stock loss needs optax")

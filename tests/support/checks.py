@@ -8,6 +8,7 @@ import pytest
 import jax_softmax
 from support import oracle
 from support.data import random_values
+from support.oracle_rows import only
 from support.programs import run_on
 from support.tolerances import (
     LOGIT_ROUNDING,
@@ -127,7 +128,10 @@ def _run(name, backend, arguments, cotangent, wrt):
         value, pullback = jax.vjp(function, varied)
         return value, pullback(cotangent)[0]
 
-    return jax.tree.map(np.asarray, run_on(backend, program, varied, arrays, cotangent))
+    # XLA computes an option's gradient from the kernel's summary, so both must round alike.
+    is_shared = bool(varied.keys() & {"scale", "bias", "temperature"})
+    results = run_on(backend, program, varied, arrays, cotangent, shares_work_with_xla=is_shared)
+    return jax.tree.map(np.asarray, results)
 
 
 def _judge(gradient, expected, sizes, dtype, axis, allowances):
@@ -136,7 +140,7 @@ def _judge(gradient, expected, sizes, dtype, axis, allowances):
     # Nothing is promised of the kept entries in a row of NaN, or where the terms overflow.
     defined = ~np.isnan(expected) & ~(np.isfinite(expected) & (sizes.most > 1e38))
     gradient, expected, typical, most, stored = (
-        np.where(defined, array, np.zeros_like(array)) for array in (gradient, expected, *sizes)
+        only(defined, array, np.zeros((), array.dtype)) for array in (gradient, expected, *sizes)
     )
     assert_gradient_close(gradient, expected, terms=typical, dtype=dtype, axis=axis, **allowances)
     assert_entries_close(

@@ -230,10 +230,11 @@ class Call:
         rows = self.rows
         most = self._pull_back(cotangent, _sum_of_sizes, _absolute_sum, _absolute_sum)
         typical = self._pull_back(cotangent, _sum_of_sizes, uncancelled_sum, root_sum_square)
-        stored = self._pull_back(cotangent, sum, np.sum, _absolute_sum)
         if isinstance(rows, _Softmax):
             entries, sink = rows.stored_terms(rows.cotangent(cotangent), tiny)
             stored = rows.pull_back(entries, _absolute_sum, sink)
+        else:
+            stored = self._pull_back(cotangent, sum, np.sum, _absolute_sum)
         return Sizes(*({k: np.abs(v) for k, v in s.items()} for s in (typical, most, stored)))
 
     def _pull_back(self, cotangent, join, along_row, across_rows):

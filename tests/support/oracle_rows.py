@@ -10,6 +10,17 @@ def float64(array):
     return np.asarray(array).astype(np.float64)
 
 
+def only(condition, values, otherwise=0.0):
+    """`np.where`, which makes no copy in the usual case that everything is kept."""
+    if np.shape(condition) == np.shape(values) and np.all(condition):
+        return np.asarray(values)
+    return np.where(condition, values, otherwise)
+
+
+def _times(array, factor):
+    return array if np.ndim(factor) == 0 and factor == 1 else array * factor
+
+
 def kept_product(weight, term):
     """A weight of 0 adds 0, whatever it weighs."""
     return np.where(weight == 0, 0, weight * term)
@@ -38,7 +49,7 @@ class Rows:
         self.x = float64(x)
         self.scale = 1.0 if scale is None else float64(scale)
         self.temperature = 1.0 if temperature is None else float64(temperature)
-        logits, self.cap_slope = self.x * self.scale, 1.0
+        logits, self.cap_slope = _times(self.x, self.scale), 1.0
         if np.asarray(x).itemsize < 8:
             logits = np.where(np.abs(logits) > _FLOAT32_MAX, logits * np.inf, logits)
         if softcap is not None:
@@ -64,12 +75,12 @@ class Rows:
         self.log_sum = np.log1p(rest + np.where(extra == 0, 0, np.exp(extra)) + (ties - 1))
         self.lse = shift + self.log_sum
         log_sum = np.where(np.isfinite(peak), self.log_sum, np.nan)
-        self.log_p = np.where(self.counts, self.shifted - log_sum, -np.inf)
+        self.log_p = only(self.counts, self.shifted - log_sum, -np.inf)
         self.p = np.exp(self.log_p)
         self.sink_share = np.where(extra == -np.inf, 0, np.exp(extra - log_sum))
 
     def kept(self, values):
-        return np.where(self.counts, values, 0.0)
+        return only(self.counts, values)
 
     def sum(self, values, add=np.sum):
         return add(self.kept(values), self.axis, keepdims=True)
@@ -95,16 +106,16 @@ class Rows:
 
     def pull_back(self, d_logits, add, d_sink=None):
         """From the logits' cotangent to each operand's, summing over broadcast axes by `add`."""
-        d_capped = d_logits / self.temperature
-        d_scaled = d_capped * self.cap_slope
+        d_capped = _times(d_logits, 1 / self.temperature)
+        d_scaled = _times(d_capped, self.cap_slope)
         full = {
-            "x": lambda: d_scaled * self.scale,
+            "x": lambda: _times(d_scaled, self.scale),
             "scale": lambda: d_scaled * _finite_or_zero(self.x),
             "bias": lambda: d_logits,
             "temperature": lambda: -d_capped * _finite_or_zero(self.shifted),
         }
         found = {
-            name: _unbroadcast(np.where(self.reach, full[name](), 0), np.shape(operand), add)
+            name: _unbroadcast(only(self.reach, full[name]()), np.shape(operand), add)
             for name, operand in self.operands.items()
             if operand is not None
         }
@@ -118,7 +129,8 @@ class Rows:
 
 
 def _masks(logits, axis, where=None, causal=False, lengths=None, window=None, query_offset=0):
-    logits, keep = np.broadcast_arrays(logits, True if where is None else np.asarray(where))
+    where = np.ones(np.shape(logits), bool) if where is None else np.asarray(where)
+    logits, keep = np.broadcast_arrays(logits, where)
     if causal or window is not None:
         queries, keys = keep.shape[-2:]
         offset = np.asarray(query_offset).astype(np.int64)[..., None, None]

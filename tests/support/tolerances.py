@@ -25,8 +25,8 @@ def allowed_error(expected, dtype, *, log_form=False):
         allowed = np.ldexp(float(info.eps), exponent - 1)
     else:
         allowed = relative_tolerance(dtype) * size
-    may_flush = size - allowed < FLOAT32_TINY
-    allowed = np.where(may_flush, np.maximum(allowed, np.maximum(size, FLOAT32_TINY)), allowed)
+    if np.any(may_flush := size - allowed < FLOAT32_TINY):
+        allowed = np.where(may_flush, np.maximum(allowed, np.maximum(size, FLOAT32_TINY)), allowed)
     return allowed + (LOG_FORM_ABSOLUTE if log_form else 0)
 
 
@@ -45,7 +45,7 @@ def assert_close(actual, expected, *, log_form=False, slack=0.0):
         else:
             allowed = np.where(expected == 0, 0, allowed + np.abs(expected) * np.expm1(slack))
         good = np.isfinite(expected) & (np.abs(actual - expected) <= allowed)
-    _assert_all(good | _same_special_value(actual, expected, dtype), actual, expected, dtype)
+    _assert_good_or_special(good, actual, expected, dtype)
 
 
 def assert_gradient_close(
@@ -60,8 +60,7 @@ def assert_gradient_close(
     __tracebackhide__ = True
     own_dtype, actual, expected = _widen(actual, expected)
     finite = np.isfinite(expected) & np.isfinite(actual)
-    special = _same_special_value(actual, expected, own_dtype)
-    _assert_all(finite | special, actual, expected, own_dtype)
+    _assert_good_or_special(finite, actual, expected, own_dtype)
 
     def norm(array):
         return np.sqrt(np.sum(np.square(array), axis, where=finite, keepdims=True))
@@ -73,9 +72,8 @@ def assert_gradient_close(
     types = {own_dtype, own_dtype if dtype is None else jnp.dtype(dtype)}
     # Among subnormals, one unit in the last place is no longer relative.
     step = max(FLOAT32_TINY, floor, *(float(jnp.finfo(t).smallest_subnormal) for t in types))
-    allowed = (max(map(relative_tolerance, types)) + slack) * size + step * norm(
-        np.ones(finite.shape)
-    )
+    entries = np.sum(finite, axis, keepdims=True)
+    allowed = (max(map(relative_tolerance, types)) + slack) * size + step * np.sqrt(entries)
     if not np.all(error <= allowed):
         row = tuple(np.argwhere(~(error <= allowed))[0].tolist())
         raise AssertionError(
@@ -100,9 +98,7 @@ def assert_entries_close(actual, expected, *, terms, stored_terms, dtype, slack=
         good = (
             np.abs(actual - expected) <= arithmetic * terms + storage * stored_terms + step + floor
         )
-    _assert_all(
-        good | _same_special_value(actual, expected, own_dtype), actual, expected, own_dtype
-    )
+    _assert_good_or_special(good, actual, expected, own_dtype)
 
 
 def assert_same_bits(actual, expected):
@@ -117,7 +113,13 @@ def _widen(actual, expected):
     actual = np.asarray(actual)
     assert actual.shape == np.shape(expected)
     with np.errstate(invalid="ignore"):
-        return actual.dtype, actual.astype(np.float64), np.asarray(expected).astype(np.float64)
+        return actual.dtype, actual.astype(np.float64), np.asarray(expected, np.float64)
+
+
+def _assert_good_or_special(good, actual, expected, dtype):
+    __tracebackhide__ = True
+    if not np.all(good):
+        _assert_all(good | _same_special_value(actual, expected, dtype), actual, expected, dtype)
 
 
 def _same_special_value(actual, expected, dtype):

@@ -194,7 +194,7 @@ def test_a_sharded_softmax_axis_on_an_auto_mesh(name):
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
-@pytest.mark.parametrize("backend_name", ["cpu", "xla"])
+@pytest.mark.parametrize("backend_name", ["cpu", pytest.param("xla", marks=pytest.mark.optimised)])
 def test_special_values_in_some_devices_pieces(name, backend_name):
     inf, nan, lowest = np.inf, np.nan, np.finfo(np.float32).min
     rows = [[-inf, -inf, 1, 2], [-inf] * 4, [1, inf, 2, 3], [1, 2, 3, nan], [lowest] * 4]
