@@ -44,7 +44,8 @@ def test_old_jax_is_refused():
 
 def test_source_folder_without_extension_says_so(tmp_path):
     package = Path(extension.__file__).parents[1]
-    shutil.copytree(package, tmp_path / package.name, ignore=shutil.ignore_patterns("*.so"))
+    built = shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree(package, tmp_path / package.name, ignore=built)
     # An editable install's finder would supply the extension.
     plain_finders = "import sys; sys.meta_path[:] = filter(callable, sys.meta_path)"
     output = run_python(plain_finders, IMPORT_AND_REPORT, cwd=tmp_path)
