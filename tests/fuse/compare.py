@@ -10,9 +10,9 @@ import numpy as np
 import jax_softmax
 from jax_softmax._fuse import figures
 from support import random_values
+from support.compiler import in_float64
 
 SHAPE = BATCH, LENGTH, CLASSES = 2, 6, 200
-_QUICKLY = {"xla_backend_optimization_level": 0}
 
 
 def operands(dtype="float32", seed=0):
@@ -79,15 +79,13 @@ def check(function, *args, transform=with_gradients, uses_kernels=True):
         lowered = jax.jit(transform(jax_softmax.fuse(function))).lower(*args)
     kernels = kernels_in(lowered)
     assert uses_kernels in (None, bool(kernels)), jax_softmax.fuse(function).explain(*args)
-    actual = lowered.compile(_QUICKLY)(*args)
+    actual = lowered.compile({"xla_backend_optimization_level": 0})(*args)
     types = jax.eval_shape(transform(function), *args)
     assert jax.tree.map(_type, actual) == jax.tree.map(_type, types)
 
     dtypes = [leaf.dtype for leaf in jax.tree.leaves(args) if _is_float(leaf)]
     tolerance = 3e-5 if min(dtype.itemsize for dtype in dtypes) == 4 else 2**-6
-    with jax.enable_x64():
-        args = jax.tree.map(lambda a: np.asarray(a).astype(float) if _is_float(a) else a, args)
-        expected = jax.jit(transform(function)).lower(*args).compile(_QUICKLY)(*args)
+    expected = in_float64(transform(function), *args)
     for (path, wanted), got in zip(
         jax.tree.leaves_with_path(expected), jax.tree.leaves(actual), strict=True
     ):

@@ -11,7 +11,6 @@ from two_steps import (
     FEATURES,
     IGNORED,
     assert_matches,
-    in_float64,
     inputs,
     spare,
     two_steps,
@@ -19,6 +18,7 @@ from two_steps import (
 )
 
 from jax_softmax import linear_cross_entropy
+from support.compiler import in_float64
 
 TOKENS, CLASSES, CHUNK = (4, 26), 4096, 8
 OPTIONS = {"ignore_index": IGNORED, "label_smoothing": 0.1, "chunk_size": CHUNK}

@@ -11,7 +11,6 @@ from two_steps import (
     CLASSES,
     IGNORED,
     assert_matches,
-    in_float64,
     inputs,
     spare,
     two_steps,
@@ -21,6 +20,7 @@ from two_steps import (
 from jax_softmax import cross_entropy, explain, linear_cross_entropy
 from jax_softmax._api.linear_cross_entropy import chunks
 from support import assert_close, assert_gradient_close, random_values, run_on
+from support.compiler import in_float64
 
 pytestmark = pytest.mark.backends("cpu", "cuda")
 

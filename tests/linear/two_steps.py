@@ -52,15 +52,6 @@ def two_steps(
     return (weights * losses).sum() / (weights.sum() if reduction == "mean" else 1)
 
 
-def in_float64(function, *arrays):
-    def widened(x):
-        return np.asarray(x, np.float64) if jnp.issubdtype(x.dtype, jnp.floating) else x
-
-    with jax.enable_x64(True):
-        quickly = jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
-        return jax.tree.map(np.asarray, quickly(*jax.tree.map(widened, arrays)))
-
-
 def with_gradients(function, **options):
     """Under a cotangent that differs for each token."""
 

@@ -9,6 +9,8 @@ import contextlib
 import os
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 _HAS_TWO_EMITTERS = jax.__version_info__ < (0, 11)  # The older one compiles in half the time.
 
@@ -34,3 +36,13 @@ def optimising(enabled):
 def compile_as_for_a_user(lowered):
     with optimising(True):
         return lowered.compile({"xla_cpu_use_fusion_emitters": True} if _HAS_TWO_EMITTERS else None)
+
+
+def in_float64(function, *arrays):
+    """A reference's results. It runs on the CPU, where it compiles several times faster."""
+
+    def widened(x):
+        return np.asarray(x, np.float64) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]), optimising(False):
+        return jax.tree.map(np.asarray, jax.jit(function)(*jax.tree.map(widened, arrays)))

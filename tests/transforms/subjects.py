@@ -206,13 +206,6 @@ def scalar(function):
 value_and_grad = over_floats(lambda f: lambda arrays: (f(arrays), jax.grad(scalar(f))(arrays)))
 
 
-def in_float64(function, arrays):
-    with jax.enable_x64(True):
-        wide = jax.tree.map(lambda a: np.float64(a) if a.dtype == np.float32 else a, arrays)
-        compiled = jax.jit(function).lower(wide).compile({"xla_backend_optimization_level": 0})
-        return jax.tree.map(np.asarray, compiled(wide))
-
-
 def assert_trees_close(actual, expected):
     __tracebackhide__ = True
     assert jax.tree.structure(actual) == jax.tree.structure(expected)

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
-from subjects import SUBJECTS, assert_trees_close, in_float64, value_and_grad
+from subjects import SUBJECTS, assert_trees_close, value_and_grad
 
 import jax_softmax
 from support import assert_close, custom_calls, oracle, random_mask, random_values, run_on
+from support.compiler import in_float64
 from support.processes import run_python
 
 ROWS, MERGE, MERGE_GRAD = "jax_softmax_rows_v1", "jax_softmax_merge_v1", "jax_softmax_merge_grad_v1"

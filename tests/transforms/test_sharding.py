@@ -13,13 +13,13 @@ from subjects import (
     ROW_SUBJECTS,
     SUBJECTS,
     assert_trees_close,
-    in_float64,
     over_floats,
 )
 
 import jax_softmax
 from support import assert_close, oracle, random_mask, random_values
 from support.checks import DISTRIBUTIONS, crossed, judge_gradients, second_inputs
+from support.compiler import in_float64
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 SIZES = {"b": 12, "q": 6, "k": 8}

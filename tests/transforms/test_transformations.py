@@ -11,7 +11,6 @@ from jax.experimental import checkify
 from subjects import (
     SUBJECTS,
     assert_trees_close,
-    in_float64,
     over_floats,
     scalar,
     value_and_grad,
@@ -20,6 +19,7 @@ from subjects import (
 import jax_softmax
 from support import assert_same_bits, custom_calls, random_values, run_on
 from support.checks import crossed
+from support.compiler import in_float64
 from support.graphs import compile_as_graph
 
 pytestmark = pytest.mark.backends("cpu", "cuda")

@@ -6,9 +6,10 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
-from subjects import ROW_SUBJECTS, SUBJECTS, assert_trees_close, in_float64, over_floats
+from subjects import ROW_SUBJECTS, SUBJECTS, assert_trees_close, over_floats
 
 import jax_softmax
+from support.compiler import in_float64
 
 # A function of each file in the API.
 EACH_KIND = ("softmax-attention", "logsumexp-inner-axis", "cross_entropy-options", "kl_divergence")
