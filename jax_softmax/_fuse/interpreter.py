@@ -13,7 +13,7 @@ from jax.extend import core, linear_util, source_info_util
 from jax_softmax._backends import choice
 from jax_softmax._backends.mesh import with_sharding
 from jax_softmax._fuse import figures, schedule
-from jax_softmax._fuse.graph import Node, Value, body, constants, variables
+from jax_softmax._fuse.graph import SIMPLE, Node, Value, body, constants, variables
 from jax_softmax._fuse.plan import Plan, jaxprs_of, make_plan
 from jax_softmax._fuse.rewrite import Rewrite
 from jax_softmax._fuse.tangents import switched_by_differentiation
@@ -23,8 +23,10 @@ from jax_softmax._fuse.views import View
 _BOUND_AS_FUNCTIONS = ("shard_map", "custom_jvp_call", "custom_vjp_call", "closed_call")
 _RULES = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "fwd_jaxpr_thunk"}
 
-# The steps that jax.numpy itself wraps in a jit.
-_COMMON = {"add", "sub", "mul", "div", "max", "exp", "tanh", "dot_general", "reduce_sum"}
+# Steps that mean the same inside a jit, and that each layer of a model repeats.
+_COMMON = SIMPLE - {"pvary", "stop_gradient"} | {"dot_general", "split", "unstack"}
+# Since JAX 0.11, True inlines only during lowering.
+_WHILE_TRACING: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
 # JAX compiles a jaxpr once, so an eager caller must get the same one each time.
 _retraced: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -80,12 +82,25 @@ def _bind_cached(node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
     """JAX differentiates a jitted function once for all layers, but a bare primitive each time."""
     params = tuple(node.params.items())
     is_common = node.name in _COMMON and all(isinstance(p, Hashable) for _, p in params)
-    if is_common and any(isinstance(array, jax.core.Tracer) for array in inputs):
-        return [_apply(node.equation.primitive, params, *inputs)]
+    if is_common and any(map(_is_transformed, inputs)):
+        outputs = _apply(node.equation.primitive, params, *inputs)
+        return outputs if node.equation.primitive.multiple_results else [outputs]
     return node.bind(inputs)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _is_transformed(array: Any) -> bool:
+    return isinstance(array, jax.core.Tracer) and type(array) is not _staging_tracer()
+
+
+@functools.cache
+def _staging_tracer() -> type:
+    """The class of the tracers that only record their steps, as `jit`'s do."""
+    classes: list[type] = []
+    jax.make_jaxpr(lambda array: classes.append(type(array)))(0)
+    return classes[0]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=_WHILE_TRACING)
 def _apply(primitive: Any, params: Any, *inputs: Any) -> Any:
     return primitive.bind(*inputs, **dict(params))
 

@@ -129,8 +129,9 @@ def _is_differentiated(node: Node) -> bool:
 
 def _hides_a_differentiated_softmax(graph: Graph, setting: Setting) -> bool:
     """Differentiation can leave one in a form that no longer matches, though its steps remain."""
-    steps = {n.name for n in graph.nodes if setting.is_differentiated or _is_differentiated(n)}
-    return {"reduce_max", "exp", "reduce_sum"} <= steps
+    steps = {"reduce_max", "exp", "reduce_sum"}
+    nodes = (node for node in graph.nodes if node.name in steps)
+    return steps == {n.name for n in nodes if setting.is_differentiated or _is_differentiated(n)}
 
 
 def _decide(graph: Graph, setting: Setting) -> list[tuple[Finding, Rewrite | None]]:

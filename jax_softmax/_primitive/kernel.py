@@ -52,6 +52,10 @@ class Kernel:
         """The results in jax.numpy."""
         raise NotImplementedError
 
+    def plain_types(self, types: Types) -> Types | None:
+        """The results' types where there is no mesh, if they are known without tracing `define`."""
+        return None
+
     def xla(self, operands: Arrays) -> Arrays:
         """What runs where there is no kernel, or no entry. It is never differentiated."""
         return self.define(operands)
@@ -129,6 +133,9 @@ class _Transposed(Kernel):
         (results,) = jax.linear_transpose(lambda x: self.kernel.define(fixed | x), like)(cotangents)
         return {name: _conform(results[name], aval) for name, aval in self.types}
 
+    def plain_types(self, types: Types) -> Types:
+        return dict(self.types)
+
     def transposed(self, fixed: Arrays, cotangents: Arrays, linear: Types) -> Arrays:
         return self.kernel(fixed | cotangents)
 
@@ -155,8 +162,17 @@ def _conform(tangent: Any, aval: Any) -> jax.Array:
 
 
 def _abstract_eval(*avals: ShapedArray, kernel: Kernel, names: Sequence[str]) -> list[Any]:
-    traced = jax.make_jaxpr(_positional(kernel.define, kernel, names))(*avals)
+    meshes = (jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals))
+    if all(mesh.empty for mesh in meshes) and (known := kernel.plain_types(_named(names, avals))):
+        return [known[name].strip_weak_type() for name in kernel.results]
+    traced = jax.make_jaxpr(_definition(kernel, tuple(names)))(*avals)
     return [aval.strip_weak_type() for aval in traced.out_avals]
+
+
+@functools.lru_cache(maxsize=256)
+def _definition(kernel: Kernel, names: tuple[str, ...]) -> Any:
+    """One function for each kernel, so that JAX remembers its trace."""
+    return _positional(kernel.define, kernel, names)
 
 
 def _jvp(

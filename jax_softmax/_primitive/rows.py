@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_softmax._backends import ascend, native
-from jax_softmax._backends.axes import extents
+from jax_softmax._backends.axes import extents, row_shape
 from jax_softmax._backends.call import Call, Options, Setting
+from jax_softmax._backends.choice import arithmetic_dtype
 from jax_softmax._backends.mesh import Arrays, Placement, Types
 from jax_softmax._backends.summary import MAXIMA, moved_to
 from jax_softmax._primitive.kernel import Kernel
@@ -63,6 +64,16 @@ class RowKernel(Kernel):
 
     def define(self, operands: Arrays) -> Arrays:
         return self.definition.of(self.call, operands).evaluate(self.results)
+
+    def plain_types(self, types: Types) -> Types | None:
+        """They are the handlers'."""
+        call, first = self.call, types[self.call.op.inputs[0]]
+        dtypes = (*call.dtypes, *(aval.dtype for aval in types.values()))
+        if arithmetic_dtype(*dtypes) != jnp.float32 or self.composition(types):
+            return None
+        field = first.update(shape=row_shape(first.shape, call.axes), dtype=jnp.dtype("float32"))
+        outputs = {name: first.update(dtype=call.dtype_of(name)) for name in call.outputs}
+        return outputs | dict.fromkeys(call.fields, field)
 
     def xla(self, operands: Arrays) -> Arrays:
         op = self.definition.of(self.call, operands)

@@ -1,5 +1,6 @@
 """What `fuse` decides for a GPU at real sizes, and the programs that XLA then compiles."""
 
+import cProfile
 import json
 import os
 import subprocess
@@ -11,9 +12,11 @@ import pytest
 
 from benchmarks.fuse_pipelines import PIPELINES, page
 from benchmarks.fuse_pipelines.__main__ import main
+from benchmarks.fuse_pipelines.tracing import stock_gpt2
 from fuse.compare import assert_alike, kernels_in
 from jax_softmax import fuse
 from jax_softmax._fuse import cost, figures
+from jax_softmax._fuse.plan import Setting, make_plan
 from support import random_values
 from support.h100 import compile_for_h100
 
@@ -116,6 +119,19 @@ def test_small_arrays_and_small_slices_are_left():
     for shape in [(8, 1, 1000), (8, 512, 50000)]:
         (finding,) = fuse(loss).explain(jax.ShapeDtypeStruct(shape, jnp.bfloat16))
         assert finding.kernel is None
+
+
+def test_planning_grows_linearly_with_the_layers():
+    def calls(layers):
+        loss, params = stock_gpt2(layers)
+        jaxpr = jax.make_jaxpr(loss)(params, jax.ShapeDtypeStruct((8, 1025), jnp.int32))
+        with cProfile.Profile() as profile:
+            plan = make_plan(jaxpr, Setting(opens_calls=True))
+        assert sum(finding.kernel == "softmax" for finding in plan.findings) == layers
+        return sum(entry.callcount for entry in profile.getstats())
+
+    _, few, more, most = map(calls, (1, 2, 4, 20))  # The first fills JAX's caches.
+    assert (most - more) / 16 < 1.05 * (more - few) / 2
 
 
 def test_no_needless_temporary_appears_on_an_h100():
