@@ -17,6 +17,7 @@ from jax import Array
 
 import gpt2_model
 import jax_softmax
+from command_line import parser_for, run_script
 from gpt2 import Model, pretrained_model
 from gpt2_model import Params
 
@@ -54,9 +55,7 @@ def distil(
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = parser_for(__doc__)
     parser.add_argument("text", type=Path, help="a UTF-8 file")
     where = "a Hugging Face repository or a folder (default: %(default)s)"
     parser.add_argument("--teacher", default="openai-community/gpt2", help=where)
@@ -83,11 +82,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = make_parser()
-    try:
-        run(parser.parse_args(argv))
-    except (OSError, ValueError) as error:
-        parser.exit(2, f"{parser.prog}: {error}\n")
+    run_script(run, make_parser(), argv)
 
 
 if __name__ == "__main__":

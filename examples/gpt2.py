@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 
 import gpt2_model
+from command_line import parser_for, run_script
 from gpt2_model import Config, Params
 
 
@@ -48,9 +49,7 @@ def random_model(seed: int) -> Model:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = parser_for(__doc__)
     parser.add_argument("prompt", nargs="?", default="The quick brown fox jumps over the")
     weights = parser.add_mutually_exclusive_group()
     weights.add_argument(
@@ -93,11 +92,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = make_parser()
-    try:
-        run(parser.parse_args(argv))
-    except (OSError, ValueError) as error:
-        parser.exit(2, f"{parser.prog}: {error}\n")
+    run_script(run, make_parser(), argv)
 
 
 if __name__ == "__main__":
