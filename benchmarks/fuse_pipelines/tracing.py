@@ -3,6 +3,7 @@
 import argparse
 import functools
 import gc
+import statistics
 import time
 from collections.abc import Sequence
 
@@ -37,17 +38,19 @@ def _seconds(step: Function, params: object) -> float:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("layers", nargs="*", type=int, default=[6, 12, 24, 48, 96])
+    parser.add_argument("layers", nargs="*", type=int, default=[6, 24, 96])
     parser.add_argument("--forward", action="store_true", help="take no gradient")
-    parser.add_argument("--runs", type=int, default=5, help="the fastest counts")
+    parser.add_argument("--runs", type=int, default=8, help="to average; the two sides take turns")
     options = parser.parse_args(arguments)
+    loss, params = stock_gpt2(1)
+    _seconds(jax.grad(jax_softmax.fuse(loss)), params)  # Imports and the backend start here.
     print("Layers  Stock, s  fuse, s  Added")
     for layers in options.layers:
         loss, params = stock_gpt2(layers)
         steps: list[Function] = [loss, jax_softmax.fuse(loss)]
         steps = steps if options.forward else list(map(jax.value_and_grad, steps))
         runs = [[_seconds(step, params) for step in steps] for _ in range(options.runs)]
-        stock, fused = map(min, zip(*runs, strict=True))
+        stock, fused = map(statistics.mean, zip(*runs, strict=True))
         print(f"{layers:6} {stock:9.2f} {fused:8.2f} {fused / stock - 1:6.0%}", flush=True)
 
 

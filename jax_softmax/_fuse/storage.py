@@ -1,6 +1,6 @@
 """Foresees which arrays XLA keeps in memory, and which it computes inside their readers."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -109,18 +109,16 @@ def how_read(value: Value) -> tuple[bool, int]:
 
 
 class Survivors:
-    """What XLA must still compute once some values come from a kernel that reads `kept`."""
+    """What XLA must still compute once some values come from a kernel."""
 
-    def __init__(self, replaced: Iterable[Value], kept: Collection[Value] = ()) -> None:
+    def __init__(self, replaced: Iterable[Value]) -> None:
         self.replaced = set(replaced)
-        self._kept = kept
         self._needed: dict[Value, bool] = {}
 
     def needs(self, value: Value, depth: int = 0) -> bool:
         if value not in self._needed:
             self._needed[value] = (
                 value.is_output
-                or value in self._kept
                 or depth >= _FARTHEST
                 or any(self._survives(user, depth + 1) for user in value.users)
             )
