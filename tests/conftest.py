@@ -29,7 +29,8 @@ def pytest_addoption(parser):
     parser.addoption(
         "--large-draw",
         action="store_true",
-        help="draw far more examples in the property tests, and run the exhaustive ones",
+        help="draw far more examples in the property tests, run the exhaustive ones, and "
+        "compile all as a user's program does",
     )
 
 
@@ -37,7 +38,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, which becomes the default device")
     config.addinivalue_line("markers", "huge: needs a 60 GB GPU to itself; runs only with -m huge")
     config.addinivalue_line("markers", "exhaustive: repeats others; runs only with --large-draw")
-    config.addinivalue_line("markers", "optimised: needs XLA's optimiser on the CPU")
+    config.addinivalue_line("markers", "optimised: compiles for the CPU as a user's program does")
     config.addinivalue_line("markers", "backends(*names): what the `backend` fixture runs over")
     config.pluginmanager.register(_OneSkipForEachObstacle())
     if unknown := _chosen_backends(config) - set(ALL_BACKENDS):
@@ -107,10 +108,10 @@ class _OneSkipForEachObstacle:
 
 @pytest.fixture(autouse=True)
 def _optimiser(request):
-    """Off, but where XLA's own results are judged, and on a GPU."""
+    """support/compiler.py says why it is mostly off."""
     test = request.node
     is_marked = test.get_closest_marker("gpu") or test.get_closest_marker("optimised")
-    with compiler.optimising(bool(is_marked) or _backend_of(test) == "xla"):
+    with compiler.optimising(bool(is_marked) or request.config.getoption("--large-draw")):
         yield
 
 

@@ -141,6 +141,7 @@ def test_a_label_on_a_masked_class_still_counts_as_in_optax(name, backend):
     check(name, backend, x, labels=labels, where=where, softcap=3.0, scale=np.float32([[2], [3]]))
 
 
+@pytest.mark.optimised
 def test_a_confident_prediction_keeps_its_small_loss(name, backend):
     x = np.float32([[5000, 4992, 4990], [-5000, -5008, -5010]])
     check(name, backend, x, labels=np.int32([0, 0]))

@@ -48,6 +48,7 @@ def test_two_dtypes_and_one_gradient(name, backend, wrt):
 
 
 @over(*DISTRIBUTIONS)
+@pytest.mark.optimised
 def test_rows_where_the_plain_formulas_cancel(name, backend):
     """Common offsets, a padded vocabulary, finite stand-ins for a mask, and confident rows."""
     x = random_values((9, 3000))
@@ -68,6 +69,7 @@ def test_rows_where_the_plain_formulas_cancel(name, backend):
 
 
 @over(*DISTRIBUTIONS)
+@pytest.mark.optimised
 def test_special_rows(name, backend):
     x, where = random_values((5, 9)), np.ones((5, 9), bool)
     where[0], x[1, 3], x[3, 8] = False, np.nan, INF
@@ -116,6 +118,7 @@ def test_the_entropy_comes_from_the_same_pass(name, backend):
 
 @over("kl_divergence")
 @pytest.mark.parametrize("width", [37, 50257])
+@pytest.mark.optimised
 def test_a_student_close_to_its_teacher(name, backend, width):
     """The rows differ by nothing, by a constant, by rounding, and by a divergence near 1e-3."""
     p = np.round(random_values((12, width), spread=3) * 64) / 64

@@ -13,6 +13,8 @@ from support import DTYPES, assert_same_bits, random_values, run_on
 from support.checks import DROP_INS, FUNCTIONS, KERNELS, NATIVE, NORMALISERS, check, over
 from support.graphs import compile_as_graph
 
+pytestmark = pytest.mark.optimised
+
 
 def assert_digits(actual, quoted, decimals):
     """For an answer quoted to so many decimals. `check` has already applied the real tolerance."""

@@ -82,6 +82,7 @@ def test_any_count_depth_and_rank(backend, shape, dtype):
 
 
 @kernels_only
+@pytest.mark.optimised
 def test_rounding_does_not_grow_with_the_count(backend):
     shape = (2**18, 2)
     qk_max = np.stack([np.zeros(shape[0]), np.linspace(0, 5, shape[0])], axis=1)
@@ -122,6 +123,7 @@ def test_the_maximum_of_an_empty_partition_is_left_out(backend, normalized):
 
 
 @pytest.mark.parametrize("use_exp2", [False, True])
+@pytest.mark.optimised
 def test_huge_maxima_keep_the_small_sums(backend, use_exp2):
     lowest, highest = np.finfo(np.float32).min, np.finfo(np.float32).max
     qk_max = np.float32(

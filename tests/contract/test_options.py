@@ -154,6 +154,7 @@ def test_a_bias_of_minus_infinity_masks(name, backend):
 
 
 @over(*NORMALISERS)
+@pytest.mark.optimised
 def test_softcap_tames_huge_logits(name, backend):
     x = np.float32([[np.inf, -np.inf, 0, 1], [3e38, -3e38, 100, -1e4]])
     value, _ = check(name, backend, x, softcap=10.0)
@@ -161,6 +162,7 @@ def test_softcap_tames_huge_logits(name, backend):
 
 
 @over(*NORMALISERS)
+@pytest.mark.optimised
 def test_scaling_happens_in_float32(name, backend):
     x = np.float16([[60000, 59968, 59904], [1, 2, 3]])
     check(name, backend, x, scale=np.float32([[2**-5], [1.0003]]), dtype="float32")

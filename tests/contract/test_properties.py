@@ -24,6 +24,8 @@ from support.checks import (
     random_labels,
 )
 
+pytestmark = pytest.mark.optimised
+
 dtypes = st.sampled_from(DTYPES)
 seeds = st.integers(0, 2**32 - 1)
 block_sizes = st.sampled_from([None] * 9 + [32, 128, 1024])

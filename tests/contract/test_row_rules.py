@@ -11,6 +11,8 @@ import jax_softmax
 from support import assert_close, assert_gradient_close, oracle, random_values, run_on
 from support.checks import FUNCTIONS, NORMALISERS, PER_ROW, check, over, second_inputs
 
+pytestmark = pytest.mark.optimised
+
 INF, LOWEST = np.inf, np.finfo(np.float32).min
 NATIVE_AND_XLA = ("cpu", "cuda", "xla")
 

@@ -8,6 +8,8 @@ import jax_softmax
 from support import DTYPES, assert_close, random_values
 from support.checks import DROP_INS, FUNCTIONS, KERNELS, check, over
 
+pytestmark = pytest.mark.optimised
+
 INF, NAN = np.inf, np.nan
 
 # The last entry is masked: (row, softmax, log_softmax, logsumexp).

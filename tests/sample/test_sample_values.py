@@ -11,7 +11,7 @@ from jax_softmax import filter_logits, sample
 from support import DTYPES, assert_same_bits, run_on
 from support import sample_oracle as oracle
 
-pytestmark = pytest.mark.backends("cpu", "cuda", "xla")
+pytestmark = [pytest.mark.backends("cpu", "cuda", "xla"), pytest.mark.optimised]
 
 KEY = jax.random.key(0)
 INF, NAN = np.inf, np.nan

@@ -128,10 +128,7 @@ def _run(name, backend, arguments, cotangent, wrt):
         value, pullback = jax.vjp(function, varied)
         return value, pullback(cotangent)[0]
 
-    # XLA computes an option's gradient from the kernel's summary, so both must round alike.
-    is_shared = bool(varied.keys() & {"scale", "bias", "temperature"})
-    results = run_on(backend, program, varied, arrays, cotangent, shares_work_with_xla=is_shared)
-    return jax.tree.map(np.asarray, results)
+    return jax.tree.map(np.asarray, run_on(backend, program, varied, arrays, cotangent))
 
 
 def _judge(gradient, expected, sizes, dtype, axis, allowances):

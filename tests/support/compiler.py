@@ -1,8 +1,7 @@
 """How much XLA optimises for the CPU. Most tests take far longer to compile than to run.
 
-The kernels do not depend on XLA's code generator, so the programs around them compile quickly.
-Where XLA itself does the arithmetic that a test judges, it must round as it does for a user: its
-optimiser fuses products into sums.
+So most programs get XLA's own passes, but not LLVM's. Those can change a rounding, as by fusing a
+product into a sum, so tests of rounding are marked `optimised` and compile as for a user.
 """
 
 import contextlib
@@ -12,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+_IS_QUICK = "jax_disable_most_optimizations"
 _HAS_TWO_EMITTERS = jax.__version_info__ < (0, 11)  # The older one compiles in half the time.
 
 
@@ -25,17 +25,18 @@ def prefer_the_quick_emitter():
 
 @contextlib.contextmanager
 def optimising(enabled):
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", not enabled)
+    before = jax.config.read(_IS_QUICK)
+    jax.config.update(_IS_QUICK, not enabled)
     try:
         yield
     finally:
-        jax.config.update("jax_disable_most_optimizations", before)
+        jax.config.update(_IS_QUICK, before)
 
 
-def compile_as_for_a_user(lowered):
-    with optimising(True):
-        return lowered.compile({"xla_cpu_use_fusion_emitters": True} if _HAS_TWO_EMITTERS else None)
+def compiled(lowered):
+    """With the optimiser on, this also restores the default emitter."""
+    restores = _HAS_TWO_EMITTERS and not jax.config.read(_IS_QUICK)
+    return lowered.compile({"xla_cpu_use_fusion_emitters": True} if restores else None)
 
 
 def in_float64(function, *arrays):

@@ -4,7 +4,7 @@ import re
 
 import jax
 
-from support.compiler import compile_as_for_a_user
+from support.compiler import compiled
 
 
 def custom_calls(lowered):
@@ -20,12 +20,11 @@ def backend_of(lowered):
     return "+".join(sorted(found)) or "xla"
 
 
-def run_on(backend, function, *args, shares_work_with_xla=False):
+def run_on(backend, function, *args):
     """Returns jit(function)(*args), having proved that `backend`, and no other, computed it."""
     lowered = jax.jit(function).lower(*args)
     assert backend_of(lowered) == {"cpu": "native", "cuda": "native"}.get(backend, backend)
-    judges_xla = backend == "xla" or shares_work_with_xla
-    results = (compile_as_for_a_user(lowered) if judges_xla else lowered.compile())(*args)
+    results = compiled(lowered)(*args)
     if backend in ("cpu", "cuda"):  # They share their targets' names, so the device tells which.
         platforms = {device.platform for r in jax.tree.leaves(results) for device in r.devices()}
         assert platforms == {"gpu" if backend == "cuda" else "cpu"}
