@@ -174,11 +174,17 @@ class AlongRows {
                                        const Finish& finish, bool streams, bool may_be_nan) {
     const auto finishes = blend(finish, 0, finish);
     int64_t at = entries.begin + (-arrays.misalignment(entries.begin) & (P::kSize - 1));
-    for (const int64_t last = entries.end - P::kSize; at <= last; at += P::kSize) {
+    const int64_t last = entries.end - P::kSize;
+    const auto finish_pack = [&](int64_t at) JS_INLINE_LAMBDA {
       arrays.write(streams, at, arrays.result(at, finishes, may_be_nan));
       // Otherwise memory would idle meanwhile. A float32 result that is not streamed is too quick.
       if (sizeof(ElementOf<Format>) == 2 || streams) arrays.fetch(at + ahead);
+    };
+    for (; at <= last - P::kSize; at += 2 * P::kSize) {
+      finish_pack(at);
+      finish_pack(at + P::kSize);
     }
+    if (at <= last) finish_pack(at);
   }
 
   // The entries before the first aligned pack, and those after the last.
