@@ -11,10 +11,13 @@ def taken_out(
 ) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
     """Those leaves, and a function that fills their gaps. It holds none, so no tracer leaks."""
     leaves, structure = jax.tree.flatten(tree, is_leaf=is_taken)
+    places = range(len(leaves))
     others = {place: leaf for place, leaf in enumerate(leaves) if not is_taken(leaf)}
 
     def filled(replacements: Iterable[Any]) -> Any:
-        remaining, places = iter(replacements), range(structure.num_leaves)
-        return structure.unflatten([others[p] if p in others else next(remaining) for p in places])
+        new = iter(replacements)
+        return jax.tree.unflatten(
+            structure, [others[p] if p in others else next(new) for p in places]
+        )
 
     return list(filter(is_taken, leaves)), filled

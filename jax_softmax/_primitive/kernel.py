@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-from jax.core import AbstractValue, ShapedArray
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
@@ -110,7 +110,7 @@ class _Transposed(Kernel):
     """
 
     kernel: Kernel
-    types: tuple[tuple[str, AbstractValue], ...]  # Of the kernel's linear operands.
+    types: tuple[tuple[str, Any], ...]  # Of the kernel's linear operands.
 
     @property
     def results(self) -> tuple[str, ...]:
