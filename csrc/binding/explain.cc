@@ -28,6 +28,7 @@ using Facts = std::map<std::string, int64_t>;
 
 // Stands for every array: a plan reads only a pointer's alignment and nullness.
 alignas(256) float present[1];
+alignas(256) float elsewhere[1];  // An output that is not written over an input.
 
 DType parse_dtype(Text name) {
   return ffi::parse_name<DType>("dtype", name, ffi::kStorageTypeNames);
@@ -84,7 +85,9 @@ Problem dense_problem(const Sizes& shape, Text dtype, std::optional<Text> out_dt
   const OpFacts facts = facts_of(rows.op);
   rows.inputs[0] = array(dtype);
   if (facts.inputs > 1) rows.inputs[1] = array(second_dtype.value_or(dtype));
-  if (rows.phase != Phase::kSummarise) rows.outputs[0] = array(out_dtype.value_or(dtype));
+  if (rows.phase != Phase::kSummarise) {
+    rows.outputs[0] = ffi::dense_array(rows, elsewhere, parse_dtype(out_dtype.value_or(dtype)));
+  }
   const bool has_row_data = std::count(options.begin(), options.end(), "row_data") > 0;
   if (has_row_data) rows.given.data[0] = present;
   // A two-step op's `whole` has a summary only on request, and a one-step op's `finish` has none.

@@ -111,13 +111,19 @@ JS_INLINE bool skips_dear_results(const Rows& rows) {
   return skips;
 }
 
+template <class M, class Op>
+JS_INLINE Given<M, Op> without_operands(const Rows& rows) {
+  Given<M, Op> given{};
+  given.any = !Op::kRowDataIsOption;
+  given.skips_dear_results = skips_dear_results<Op>(rows);
+  return given;
+}
+
 // The next three move one row's values, for a scalar `M`.
 
 template <class M, class Op>
 JS_INLINE Given<M, Op> read_given(const Rows& rows, int64_t row) {
-  Given<M, Op> given;
-  given.any = !Op::kRowDataIsOption;
-  given.skips_dear_results = skips_dear_results<Op>(rows);
+  Given<M, Op> given = without_operands<M, Op>(rows);
   for_each_index<kRowOperandCount<Op>>([&](int i) JS_INLINE_LAMBDA {
     given[i] = rows.given.read(i, row);
     given.any |= rows.given.data[i] != nullptr;

@@ -244,8 +244,6 @@ def _speed(function: str, logits: Logits, is_masked: bool = False) -> Speed:
     if logits.bias:
         options = "general" if logits.bias.is_per_row(logits.axes) else "biased"
     options = "capped" if logits.cap else options
-    if function == "distribution" and logits.x.dtype == "float16":
-        options = "general"  # Not all of these ops have a kernel of their own for it.
     speeds = figures.kernels[function]
     speed, least = speeds.get(options, speeds["general"]), 0.0
     if not _is_last_axis(logits):

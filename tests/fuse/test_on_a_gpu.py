@@ -99,7 +99,7 @@ def test_both_ways_of_a_conditional_rewrite_give_stock_results(name, monkeypatch
         assert_alike(actual, expected)
 
 
-def test_a_divergence_in_float16_keeps_clear_of_its_slow_backward_kernel():
+def test_a_divergence_is_taken_in_either_16_bit_dtype():
     def divergence(p, q):
         log_p, log_q = (jax.nn.log_softmax(x.astype(jnp.float32)) for x in (p, q))
         return jnp.sum(jnp.exp(log_p) * (log_p - log_q), -1)
@@ -109,7 +109,7 @@ def test_a_divergence_in_float16_keeps_clear_of_its_slow_backward_kernel():
         return {(found.kernel, found.when) for found in fuse(divergence).explain(logits, logits)}
 
     assert uses(jnp.bfloat16) == {("kl_divergence", "always")}
-    assert uses(jnp.float16) == {("kl_divergence", "forward")}
+    assert uses(jnp.float16) == {("kl_divergence", "always")}
 
 
 def test_small_arrays_and_small_slices_are_left():

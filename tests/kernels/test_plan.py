@@ -130,6 +130,12 @@ def test_the_shapes_that_are_forced_on_a_gpu_fit_every_op(schedule):
             assert plan["refusal"] is None, (shape, dtype, call)
 
 
+@pytest.mark.parametrize("op", ["softmax", "softmax_grad"])
+@pytest.mark.parametrize("shape", [(1, 256, 500001), (1, 3043, 41350), (1024, 21845, 3)])
+def test_another_axis_keeps_whole_packs_whatever_follows_it(shape, op):
+    assert native.plan_cuda(shape, "bfloat16", op=op, device={})["pack"] == 8
+
+
 @pytest.mark.parametrize(
     ("op", "phase", "options", "shape", "schedule", "variant"),
     [

@@ -117,6 +117,25 @@ def test_slabs_that_start_within_a_pack_keep_out_their_neighbours(inner, dtype):
 
 
 @pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((3, 45, 1001), "bfloat16"),
+        ((2, 701, 1030), "float16"),
+        ((1, 3001, 516), "bfloat16"),
+        ((3, 301, 1003), "float32"),
+    ],
+)
+def test_tiles_whose_lines_start_within_a_pack_keep_out_their_neighbours(shape, dtype):
+    plan = native.plan_cuda(shape, dtype)
+    assert "columns" in plan["schedule"] and plan["pack"] > 1
+    x = random_values(shape, dtype)
+    check("softmax", "cuda", x, axis=1)
+    check("log_softmax", "cuda", x, axis=1)
+    x[:, 0, ::3], x[:, -1, -1] = np.nan, np.inf
+    check("softmax", "cuda", x, axis=1, wrt=[])
+
+
+@pytest.mark.parametrize(
     ("shape", "takes_tickets"),
     [((10, 2**20 + 1), False), ((16, 2**20 + 1), True), ((3, 2**22), False)],
 )

@@ -209,6 +209,12 @@ constexpr Forced kForced[] = {{"online", {7, 9001, 1}},
                               {"columns", {3, 4008, 3}},
                               {"columns", {9, 17, 3}},
                               {"columns", {3, 5, 301}},
+                              {"columns", {3, 45, 1001}},
+                              {"columns", {2, 37, 1030}},
+                              {"columns", {5, 333, 2}},
+                              {"columns", {3, 99, 44}},
+                              {"columns_cluster", {1, 301, 1003}},
+                              {"columns_cluster", {3, 33, 7}},
                               {"columns_cluster", {5, 101, 49}},
                               {"columns_cluster", {2, 700, 72}},
                               {"columns_cluster", {3, 2001, 3}},
@@ -238,6 +244,23 @@ void run_overflowing() {
     const OpFacts& facts = call.declared().facts;
     if (call.phase != Phase::kWhole || !facts.is_two_step) continue;
     run(draw_case(call, {7, 250001, 1}, Variant::kPlain, random), "split", 4 * facts.fields);
+  }
+}
+
+// Tiles with skewed lines overlap, unless the output replaces an input.
+void run_skewed() {
+  for (const Shape shape : {Shape{3, 45, 1001}, Shape{1, 701, 518}, Shape{3, 1001, 3}}) {
+    for (const Call call : {Call{place_of<Softmax>(), Phase::kWhole},
+                            Call{place_of<LogSoftmaxGrad>(), Phase::kWhole}}) {
+      for (const DType dtype : kDTypes) {
+        for (int input = -1; input < call.declared().facts.inputs; ++input) {
+          RowsCase spec{call, shape};
+          spec.dtype = spec.second_dtype = spec.output_dtypes[0] = dtype;
+          spec.overwritten = input;
+          run(spec, "planned", 0);
+        }
+      }
+    }
   }
 }
 
@@ -355,6 +378,7 @@ int run_all(int count, char** arguments) {
   run_forced(rounds);
   run_overflowing();
   run_crowded();
+  run_skewed();
   run_planned(planned);
   run_merges();
   run_samples();

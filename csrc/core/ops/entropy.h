@@ -16,7 +16,7 @@ struct Entropy : OpDefaults {
     F rate;
   };
   static constexpr bool kTakesLabels = true;
-  static constexpr unsigned kWhenStreamed = kPlainKernels | kCappedKernels;
+  static constexpr unsigned kWhenStreamed = kEveryPlainKernel | kCappedKernels;
 
   template <class F>
   struct Fields {

@@ -20,7 +20,8 @@ struct Loss : OpDefaults {
   static constexpr bool kTakesLabels = true;
   static constexpr bool kFinishesFromWeight = true;
   static constexpr unsigned kWhenHeld = kPlainKernels | kCappedKernels;
-  static constexpr unsigned kWhenStreamed = kEveryPlainKernel | kMaskedKernels | kCappedKernels;
+  static constexpr unsigned kWhenStreamed =
+      kEveryPlainKernel | kOtherAxisKernels | kMaskedKernels | kCappedKernels;
 
   // `total` is kSumScale times the sum of value - max, over the `count` entries that count.
   template <class F>

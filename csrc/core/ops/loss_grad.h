@@ -27,7 +27,7 @@ struct LossGrad : OpDefaults {
   static constexpr bool kTakesLabels = true;
   static constexpr bool kUsesLever = true;
   static constexpr bool kIsOneStep = true;
-  static constexpr unsigned kWhenStreamed = kEveryPlainKernel | kCappedKernels;
+  static constexpr unsigned kWhenStreamed = kEveryPlainKernel | kOtherAxisKernels | kCappedKernels;
 
   template <class F>
   struct Fields {

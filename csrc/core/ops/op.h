@@ -6,7 +6,7 @@
 //
 //   kName, kInputs        its name, and those of its one or two full-size inputs
 //   Fields<F>, kResults   its summary, and the names of what `report` makes of it
-//   add(summary, entry, weight, given)
+//   add(summary, entry, weight, given)   A two-step op may not read its row operands here.
 //   rescale(summary, shift...)   with a Shift for each maximum
 //   Finish<M>             if it has outputs. It is made from (row's summary, reference, given), and
 //                         called with (entry, weight). `second(entry)` gives a second output.
@@ -42,7 +42,8 @@ enum Specialisations : unsigned {
   kMaskedKernels = 4,  // These three are for 16-bit arrays,
   kBiasedKernels = 8,
   kCappedKernels = 16,
-  kAnyDtypeKernels = 32,  // and with this for any others too.
+  kAnyDtypeKernels = 32,   // and with this for any others too.
+  kOtherAxisKernels = 64,  // Plain ones for other axes, and for rows narrower than a few packs.
 };
 
 struct OpDefaults {
@@ -72,7 +73,7 @@ struct OpDefaults {
   // Row operands, and summary results in Phase::kWhole, are rare. Plain kernels do without them.
   static constexpr bool kRowDataIsOption = false;
   // For the schedules that hold a row in Phase::kWhole, and for those that pass over it once.
-  static constexpr unsigned kWhenHeld = kGeneralOnly, kWhenStreamed = kPlainKernels;
+  static constexpr unsigned kWhenHeld = kGeneralOnly, kWhenStreamed = kEveryPlainKernel;
 
   template <class M, class Op>
   static JS_INLINE void report(const Summary<M, Op>& row, typename M::Float* results) {

@@ -15,7 +15,8 @@ struct WithSink : Base {
   };
   static constexpr bool kTakesFill = true;
   static constexpr bool kRowDataIsOption = true;
-  static constexpr unsigned kWhenHeld = kEveryPlainKernel | kCappedKernels | kAnyDtypeKernels;
+  static constexpr unsigned kWhenHeld =
+      kEveryPlainKernel | kOtherAxisKernels | kCappedKernels | kAnyDtypeKernels;
   static constexpr unsigned kWhenStreamed = kGeneralOnly;
 };
 

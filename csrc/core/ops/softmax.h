@@ -14,7 +14,8 @@ struct Softmax : WithSink<ExpSum> {
   static constexpr int kFinishFields = 2;
   static constexpr bool kFinishesFromWeight = true;
   static constexpr unsigned kWhenHeld = WithSink::kWhenHeld | kMaskedKernels | kBiasedKernels;
-  static constexpr unsigned kWhenStreamed = kEveryPlainKernel | kBiasedKernels;  // logsumexp
+  static constexpr unsigned kWhenStreamed =
+      kEveryPlainKernel | kOtherAxisKernels | kBiasedKernels;  // logsumexp
 
   template <class M>
   struct Finish {

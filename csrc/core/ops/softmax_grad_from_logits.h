@@ -21,13 +21,15 @@ struct SoftmaxGradFromLogits : WithSink<> {
   };
   static constexpr std::array kResults{"max", "exp_sum", "total", "lever_sum", "lever_total"};
   static constexpr int kFinishFields = 3;
+  static constexpr unsigned kDearResults = 1 << 3 | 1 << 4;  // The lever sums.
 
   template <class M>
   static JS_INLINE void add(Summary<M, Self>& row, const Entry<M>& entry, typename M::Float weight,
-                            const Given<M, Self>&) {
-    const auto weighted_lever = weight * entry.lever;
+                            const Given<M, Self>& given) {
     row.exp_sum = row.exp_sum + weight;
     row.total = M::fma(weight, entry.second, row.total);
+    if (given.skips_dear_results) return;
+    const auto weighted_lever = weight * entry.lever;
     row.lever_sum = row.lever_sum + weighted_lever;
     row.lever_total = M::fma(weighted_lever, entry.second, row.lever_total);
   }

@@ -3,8 +3,6 @@
 // A launch is a list of items, each one part of a tile of rows. A block takes one.
 #pragma once
 
-#include <cooperative_groups.h>
-
 #include "cuda/device/reduce.cuh"
 #include "cuda/plan/geometry.h"
 
@@ -17,18 +15,31 @@ __device__ __forceinline__ void publish_shared_memory() {
   __cluster_barrier_arrive_relaxed();
   __cluster_barrier_wait();
 #elif __CUDA_ARCH__ >= 900
-  cooperative_groups::this_cluster().sync();
+  __cluster_barrier_arrive();
+  __cluster_barrier_wait();
+#endif
+}
+
+// The same place in the shared memory of one of the cluster's blocks. This file avoids
+// cooperative_groups.h, which adds seconds to the compilation of each file that includes it.
+template <class T>
+__device__ __forceinline__ T* in_block(T* own, [[maybe_unused]] int block) {
+#if __CUDA_ARCH__ >= 900
+  return static_cast<T*>(__cluster_map_shared_rank(own, block));
+#else
+  return own;
 #endif
 }
 
 struct Sharing {
   Meeting meeting;
   int parts;
-  Divisor by_parts;
-  float* table = nullptr;  // If set, each part leaves its summary here, in [fields, parts, rows].
 
-  Sharing(const Rows& rows, const Plan& plan)
-      : meeting(meeting_of(rows, plan)), parts(plan.parts), by_parts(plan.parts) {}
+  Divisor by_parts;
+  float* table;  // If set, each part leaves its summary here, in [fields, parts, rows].
+
+  Sharing(const Rows& rows, const Plan& plan, float* table = nullptr)
+      : meeting(meeting_of(rows, plan)), parts(plan.parts), by_parts(plan.parts), table(table) {}
 
   // For one thread of each part. Without a table, the parts have met.
   template <class Op>
@@ -64,11 +75,7 @@ class ClusterExchange {
   __device__ __forceinline__ void begin_fetching() const { publish_shared_memory(); }
 
   __device__ __forceinline__ S fetch(int index, int part) const {
-    float* words = posted_.words;
-#if __CUDA_ARCH__ >= 900
-    words = cooperative_groups::this_cluster().map_shared_rank(words, part);
-#endif
-    return SummaryTable<S>{words, posted_.size}.get(index);
+    return SummaryTable<S>{in_block(posted_.words, part), posted_.size}.get(index);
   }
 
   // this once they have used what they fetched,
@@ -95,10 +102,15 @@ __device__ __forceinline__ SummaryOf<Op> merge_parts(const ClusterExchange<Op>& 
                                                      SummaryOf<Op> summary) {
   if (threadIdx.x == 0) exchange.post(0, summary);
   exchange.begin_fetching();
-  const int other = threadIdx.x % kWarpSize;
-  summary = merge_lanes(other < parts ? exchange.fetch(0, other) : SummaryOf<Op>::empty());
+  // Each read of another block is a message of its own, so one warp reads for all.
+  __shared__ SummaryOf<Op> whole_row;
+  if (const int other = threadIdx.x; other < kWarpSize) {
+    summary = merge_lanes(other < parts ? exchange.fetch(0, other) : SummaryOf<Op>::empty());
+    if (other == 0) whole_row = summary;
+  }
   exchange.end_fetching();
-  return summary;
+  __syncthreads();
+  return whole_row;
 }
 
 }  // namespace jax_softmax::cuda

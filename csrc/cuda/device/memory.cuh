@@ -26,19 +26,16 @@ template <int N>
 __device__ __forceinline__ void decode(uint4 bits, DType dtype, float* to) {
   const uint32_t words[4] = {bits.x, bits.y, bits.z, bits.w};
   if (N < 8 && dtype == DType::kFloat32) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) to[i] = __uint_as_float(words[i % 4]);
+    for_each_index<N>([&](int i) { to[i] = __uint_as_float(words[i % 4]); });
   } else if (dtype == DType::kBFloat16) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
+    for_each_index<N>([&](int i) {
       to[i] = __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
-    }
+    });
   } else {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
+    for_each_index<N>([&](int i) {
       const __half2 pair = *reinterpret_cast<const __half2*>(&words[i / 2]);
       to[i] = i % 2 ? __high2float(pair) : __low2float(pair);
-    }
+    });
   }
 }
 
@@ -75,33 +72,61 @@ __device__ __forceinline__ float larger_of(uint32_t pair, DType dtype) {
   return fmaxf(entries[0], entries[1]);
 }
 
-template <int N, class Round>
-__device__ __forceinline__ void store_16_bit(char* to, const float* from, Round round) {
-  const auto word = [&](int i) {
-    const auto pair = round(from[i], N > 1 ? from[i + 1] : 0);
-    return *reinterpret_cast<const uint32_t*>(&pair);
+// The inverse of `decode`.
+template <int N>
+__device__ __forceinline__ uint4 encode(const float* from, DType dtype) {
+  uint32_t words[4] = {};
+  const auto in_pairs = [&](auto round) {
+    for_each_index<ceil_div(N, 2)>([&](int i) {
+      const auto pair = round(from[2 * i], N > 1 ? from[2 * i + 1] : 0);
+      words[i] = *reinterpret_cast<const uint32_t*>(&pair);
+    });
   };
-  if constexpr (N == 1) *reinterpret_cast<uint16_t*>(to) = word(0);
-  // An assignment would let the compiler store the words one by one. Packs go only to global
-  // memory.
-  if constexpr (N == 4) __stwb(reinterpret_cast<uint2*>(to), {word(0), word(2)});
-  if constexpr (N == 8) __stwb(reinterpret_cast<uint4*>(to), {word(0), word(2), word(4), word(6)});
+  if (N < 8 && dtype == DType::kFloat32) {
+    for_each_index<N>([&](int i) { words[i % 4] = __float_as_uint(from[i]); });
+  } else if (dtype == DType::kBFloat16) {
+    in_pairs([](float a, float b) { return __floats2bfloat162_rn(a, b); });
+  } else {
+    in_pairs([](float a, float b) { return __floats2half2_rn(a, b); });
+  }
+  return {words[0], words[1], words[2], words[3]};
 }
 
+// Packs go only to global memory. An assignment would let the compiler store their words one by
+// one.
 template <int N>
 __device__ __forceinline__ void store(char* to, DType dtype, const float* from) {
-  if (dtype == DType::kBFloat16) {
-    store_16_bit<N>(to, from, [](float a, float b) { return __floats2bfloat162_rn(a, b); });
-  } else if (dtype == DType::kFloat16) {
-    store_16_bit<N>(to, from, [](float a, float b) { return __floats2half2_rn(a, b); });
-  } else if constexpr (N == 1) {
-    *reinterpret_cast<float*>(to) = from[0];
+  const bool wide = dtype == DType::kFloat32;
+  if constexpr (N == 8) {
+    if (wide)
+      return store<4>(to, DType::kFloat32, from), store<4>(to + 16, DType::kFloat32, from + 4);
+  }
+  const uint4 bits = encode<N>(from, dtype);
+  if constexpr (N == 1) {
+    if (wide) *reinterpret_cast<uint32_t*>(to) = bits.x;
+    if (!wide) *reinterpret_cast<uint16_t*>(to) = bits.x;
+  } else if (N == 8 || wide) {
+    __stwb(reinterpret_cast<uint4*>(to), bits);
   } else {
-#pragma unroll
-    for (int i = 0; i < N; i += 4) {
-      __stwb(reinterpret_cast<float4*>(to) + i / 4,
-             {from[i], from[i + 1], from[i + 2], from[i + 3]});
-    }
+    __stwb(reinterpret_cast<uint2*>(to), {bits.x, bits.y});
+  }
+}
+
+// Stores the bytes of a 16-byte pack from `begin` up to `end`. Either may lie outside the pack.
+__device__ __forceinline__ void store_between(char* to, uint4 bits, int entry_size, int begin,
+                                              int end) {
+  if (begin <= 0 && end >= 16) return __stwb(reinterpret_cast<uint4*>(to), bits);
+  const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
+  const auto below = [](int byte) { return (1u << min(max(byte, 0), 16)) - 1; };
+  const unsigned wanted = below(end) & ~below(begin);  // A bit a byte.
+  if (entry_size == 4) {
+    for_each_index<4>([&](int i) {
+      if (wanted >> 4 * i & 1) reinterpret_cast<uint32_t*>(to)[i] = words[i];
+    });
+  } else {
+    for_each_index<8>([&](int i) {
+      if (wanted >> 2 * i & 1) reinterpret_cast<uint16_t*>(to)[i] = words[i / 2] >> i % 2 * 16;
+    });
   }
 }
 

@@ -51,22 +51,31 @@ struct Pack {
     const auto add = [&](int i, const Entry<Math>& entry) {
       Op::add(own, entry, weight[i], known);
     };
-    if constexpr (!Op::kTakesLabels) {
-      for_each_entry(add);
-    } else if (!warp_is_regular()) {
-      for_each_entry(add);
-    } else if (Op::kDearResults && given.skips_dear_results) {
-      known.skips_dear_results = true;  // As a constant, it is not tested for each entry.
-      for_each_regular_entry(add);
+    // Each branch below has the flag as a constant, so that it is not tested for each entry.
+    const auto add_all = [&](bool skips_dear_results) {
+      known.skips_dear_results = skips_dear_results;
+      if constexpr (Op::kTakesLabels) {
+        for_each_regular_entry(add);
+      } else {
+        for_each_entry(add);
+      }
+    };
+    if constexpr (Op::kTakesLabels) {
+      if (!warp_is_regular()) {
+        for_each_entry(add);
+        return summary.add_sums(own);
+      }
+    }
+    if constexpr (Op::kDearResults != 0) {
+      given.skips_dear_results ? add_all(true) : add_all(false);
     } else {
-      known.skips_dear_results = false;
-      for_each_regular_entry(add);
+      add_all(false);
     }
     summary.add_sums(own);
   }
 
   // After `weigh`, with the finisher's reference.
-  template <int kOutput>
+  template <int kOutput, bool kMayBeMasked = false>
   __device__ __forceinline__ void finish_into(const Finisher<Op>& finisher, float* results) const {
     const auto finish = [&](int i, const Entry<Math>& entry) {
       if constexpr (kOutput == 0) {
@@ -75,7 +84,7 @@ struct Pack {
         results[i] = finisher.finish.second(entry);
       }
     };
-    if constexpr (N > 8 || (Op::kTakesLabels && N > 1)) {
+    if constexpr ((kMayBeMasked && N >= 8) || (Op::kTakesLabels && N > 1)) {
       if (warp_is_regular()) return for_each_regular_entry(finish);
     }
     for_each_entry(finish);

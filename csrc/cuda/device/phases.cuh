@@ -10,11 +10,38 @@ enum class Pass { kSummarise, kWrite };
 // What a kernel instance is compiled to do. Fewer duties take fewer registers.
 enum class Duties { kAnyPhase, kUsualPhase };
 
+// Whether a walk's summary is read.
+template <class Op>
+JS_INLINE constexpr bool takes_sums(Pass pass) {
+  return pass == Pass::kSummarise || Op::kIsOneStep;
+}
+
+// A thread walks a long row in stretches, each short enough for float32 sums, and adds them up
+// here. Most rows have one stretch, so this stays out of the registers and is set up only if used.
+template <class Op>
+class Stretches {
+ public:
+  __device__ Stretches() {}
+
+  // Returns the summary of all so far.
+  __device__ __noinline__ SummaryOf<Op> add(SummaryOf<Op> stretch, bool is_first) {
+    RunningSummary<Math, Op> running;
+    if (!is_first) running = running_;
+    running.add(stretch);
+    running_ = running;
+    return running.result();
+  }
+
+ private:
+  union {
+    RunningSummary<Math, Op> running_;
+  };
+};
+
 // Every thread that has a share of the row calls this. `reader` has:
 //
 //   walk<Pass>(start, visit)   calls visit(summary, place, batch, pack) for this thread's packs,
-//   and
-//                              returns their summary. In Pass::kSummarise it first raises the
+//                              and returns their summary. In Pass::kSummarise it first raises the
 //                              summary's peaks to cover the pack.
 //   merge(summary)             turns this thread's summary into the row's
 //   report(summary)            writes the row's summary, from one thread
@@ -22,7 +49,10 @@ template <class Op, class Format, Duties kDuties, class Reader>
 __device__ __forceinline__ void run_phase(const Rows& rows, int64_t row, Reader& reader) {
   using S = SummaryOf<Op>;
   const Phase phase = kDuties == Duties::kUsualPhase ? usual_phase(Op::kIsOneStep) : rows.phase;
-  const GivenOf<Op> given = given_for<Op, Format>(rows, row);
+  // A two-step op's operands are for its outputs alone.
+  const GivenOf<Op> given = kIsTwoStep<Op> && phase == Phase::kSummarise
+                                ? without_operands<Math, Op>(rows)
+                                : given_for<Op, Format>(rows, row);
   const S start = S::start(given);
 
   if constexpr (Op::kIsOneStep) {

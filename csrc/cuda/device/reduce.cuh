@@ -73,6 +73,7 @@ struct SummaryTable {
   float* words;
   int size;
 
+  __device__ SummaryTable from(int first) const { return {words + first, size}; }
   __device__ __forceinline__ void put(int i, S summary) const {
     for_each_index<S::kSize>([&](int field) { words[field * size + i] = summary[field]; });
   }
@@ -105,26 +106,35 @@ __device__ __forceinline__ S merge_team(S summary) {
                                 : merge_lanes(summary, blockDim.x);
 }
 
+// Merges get(0) up to get(N - 1).
+template <int N, class S, class Get>
+__device__ __forceinline__ S merged(Get get) {
+  S each[N], joint = S::empty();
+  for_each_index<N>([&](int i) {
+    each[i] = get(i);
+    for_each_index<S::kPeaks>([&](int peak) { joint[peak] = fmaxf(joint[peak], each[i][peak]); });
+  });
+  for_each_index<N>([&](int i) {
+    each[i].move_to(joint);
+    joint.add_sums(each[i]);
+  });
+  return joint;
+}
+
 // The table holds `copies` runs of `rows` summaries. This merges them into the first run.
 template <class S>
 __device__ __forceinline__ void merge_table(const SummaryTable<S>& table, int rows, int copies,
                                             int thread, int threads) {
+  constexpr unsigned kAtOnce = 4;  // More would save barriers, but leave most threads idle.
   __syncthreads();
   while (copies > 1) {
-    const int kept = (copies + 3) / 4, step = kept * rows;  // Four at a time halves the barriers.
-    const auto pair_at = [&](int i) {
-      const auto get = [&](int place) {
-        return place < copies * rows ? table.get(place) : S::empty();
-      };
-      S summary = get(i);
-      summary.merge(get(i + step));
-      return summary;
-    };
+    const int kept = ceil_div<unsigned>(copies, kAtOnce), step = kept * rows, end = copies * rows;
 #pragma unroll 1
-    for (int i = thread; i < step; i += threads) {
-      S summary = pair_at(i);
-      summary.merge(pair_at(i + 2 * step));
-      table.put(i, summary);
+    for (int first = thread; first < step; first += threads) {
+      table.put(first, merged<kAtOnce, S>([&](int i) {
+                  return i == 0 || first + i * step < end ? table.get(first + i * step)
+                                                          : S::empty();
+                }));
     }
     copies = kept;
     __syncthreads();

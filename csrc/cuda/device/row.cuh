@@ -169,7 +169,7 @@ class Row {
   template <class B>
   __device__ __forceinline__ void apply_masks(Pack<Op, B::kEntries>& pack) const {
     constexpr int kEntries = B::kEntries;
-    if (B::kSlots > 1 && pack.keep == pack.kAll) return;
+    if (kEntries >= 8 && pack.keep == pack.kAll) return;
     const float masked_logit = has_fill() ? fill_ : -INFINITY;
     const auto mask = [&](float* entries, bool are_logits) {
       const unsigned spared = are_logits ? pack.keep : pack.counts;

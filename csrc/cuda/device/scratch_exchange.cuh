@@ -13,25 +13,32 @@ class ScratchExchange {
  public:
   using S = SummaryOf<Op>;
 
-  // `scratch` is a ticket counter and then [rows, fields, parts + 1]. The last slot is the row's.
-  __device__ ScratchExchange(uint32_t* scratch, int parts) : scratch_(scratch), parts_(parts) {}
+  // `scratch` is a ticket counter and then, on 8 bytes, [rows, parts + 1] summaries. The last of
+  // each row is the whole row's. They move two words at a time.
+  __device__ ScratchExchange(uint32_t* scratch, int parts)
+      : counter_(scratch),
+        pairs_(reinterpret_cast<uint64_t*>(scratch + 2 -
+                                           reinterpret_cast<uintptr_t>(scratch) / 4 % 2)),
+        parts_(parts) {}
 
   // All threads of the grid call this, and then `open` before anything else.
   __device__ __forceinline__ void clear(int64_t rows) const {
-    const int64_t words = 1 + rows * S::kSize * (parts_ + 1), threads = gridDim.x * blockDim.x;
+    const int64_t pairs = rows * kPairs * (parts_ + 1), threads = gridDim.x * blockDim.x;
+    const int thread = blockIdx.x * blockDim.x + threadIdx.x;
+    if (thread == 0) *counter_ = gridDim.x;
 #pragma unroll 1
-    for (int64_t word = blockIdx.x * blockDim.x + threadIdx.x; word < words; word += threads) {
-      scratch_[word] = word == 0 ? gridDim.x : kNotPosted;
-    }
+    for (int64_t pair = thread; pair < pairs; pair += threads) pairs_[pair] = kNotPosted;
   }
   __device__ __forceinline__ void open() const { cooperative_groups::this_grid().sync(); }
 
   // The first item that no block has yet.
-  __device__ __forceinline__ uint32_t take_ticket() const { return atomicAdd(scratch_, 1); }
+  __device__ __forceinline__ uint32_t take_ticket() const { return atomicAdd(counter_, 1); }
 
   __device__ __forceinline__ void post(int64_t row, int part, S summary) const {
-    for_each_index<S::kSize>([&](int field) {
-      *slot(row, field, part) = min(__float_as_uint(summary[field]), kNotPosted - 1);
+    for_each_index<kPairs>([&](int i) {
+      const uint64_t low = __float_as_uint(summary[2 * i]);
+      const uint64_t high = 2 * i + 1 < S::kSize ? __float_as_uint(summary[2 * i + 1]) : 0;
+      slot(row, part)[i] = min(high << 32 | low, kNotPosted - 1);
     });
   }
 
@@ -53,28 +60,31 @@ class ScratchExchange {
   }
 
  private:
-  // A NaN that `post` turns into another. Each word announces itself, so no fence is needed.
-  static constexpr uint32_t kNotPosted = ~0u;
+  static constexpr int kPairs = ceil_div(S::kSize, 2);
+  // Two NaNs that `post` turns into others. Each pair announces itself, so no fence is needed.
+  static constexpr uint64_t kNotPosted = ~uint64_t{0};
 
-  __device__ __forceinline__ volatile uint32_t* slot(int64_t row, int field, int part) const {
-    return scratch_ + 1 + (row * S::kSize + field) * (parts_ + 1) + part;
+  __device__ __forceinline__ volatile uint64_t* slot(int64_t row, int part) const {
+    return pairs_ + (row * (parts_ + 1) + part) * kPairs;
   }
 
   __device__ __forceinline__ S fetch(int64_t row, int part) const {
     S summary = S::empty();
     for (bool waiting = true; waiting;) {
       waiting = false;
-      for_each_index<S::kSize>([&](int field) {
-        const uint32_t bits = *slot(row, field, part);
+      for_each_index<kPairs>([&](int i) {
+        const uint64_t bits = slot(row, part)[i];
         waiting |= bits == kNotPosted;
-        summary[field] = __uint_as_float(bits);
+        summary[2 * i] = __uint_as_float(bits);
+        if (2 * i + 1 < S::kSize) summary[2 * i + 1] = __uint_as_float(bits >> 32);
       });
       if (waiting) __nanosleep(100);  // Polling at full speed delays the posts.
     }
     return summary;
   }
 
-  uint32_t* scratch_;
+  uint32_t* counter_;
+  uint64_t* pairs_;
   int parts_;
 };
 

@@ -56,6 +56,12 @@ struct Streams {
     return with([&](char* place, const Array& array) { return place + offset * size(array); });
   }
 
+  // Moves the inputs' places only.
+  template <class Offset>
+  __device__ __forceinline__ void advance(Offset offset) {
+    for_each_index<kInputs>([&](int i) { inputs[i] += offset * size(rows.inputs[i]); });
+  }
+
   // Keeps the addresses in registers. Otherwise the compiler works them out again for each access.
   template <bool kShared>
   __device__ __forceinline__ Streams pinned() const {
@@ -123,7 +129,7 @@ struct Streams {
       constexpr int kOutput = decltype(number)::value;
       if (!has_output(kOutput)) return;
       float results[N];
-      pack.template finish_into<kOutput>(finisher, results);
+      pack.template finish_into<kOutput, Format::kHasOptions>(finisher, results);
       with_dtype<Format>(rows.outputs[kOutput].dtype,
                          [&](DType type) { put(outputs[kOutput], type, results); });
     };

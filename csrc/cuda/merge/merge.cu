@@ -16,8 +16,7 @@ struct Merged {
 
   __device__ __forceinline__ void rescale_sums(float new_max) {
     const float factor = B::exp(summary.max - new_max);
-#pragma unroll
-    for (int i = 0; i < N; ++i) sums[i] *= factor;
+    for_each_index<N>([&](int i) { sums[i] *= factor; });
   }
 };
 
@@ -91,8 +90,7 @@ __device__ __forceinline__ void merge_groups_of_warp(Merged<B, N>& merged, int l
   merged.rescale_sums(summary.max);
   merged.summary = summary;
   for (int distance = lanes / 2; distance >= blockDim.x; distance >>= 1) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) merged.sums[i] += from_lane_xor(merged.sums[i], distance);
+    for_each_index<N>([&](int i) { merged.sums[i] += from_lane_xor(merged.sums[i], distance); });
   }
 }
 
@@ -101,8 +99,7 @@ template <class B, int N, class Index>
 __device__ __forceinline__ void write(const MergeProblem& problem, const Divisor& by_depth,
                                       Index offset, Merged<B, N> merged) {
   const float inverse = inverse_sum(merged.summary);
-#pragma unroll
-  for (int i = 0; i < N; ++i) merged.sums[i] *= inverse;
+  for_each_index<N>([&](int i) { merged.sums[i] *= inverse; });
   store<N>(static_cast<char*>(problem.out) + uint64_t{offset} * size_of(problem.out_dtype),
            problem.out_dtype, merged.sums);
   const Index row = by_depth.divide(offset);
@@ -167,6 +164,24 @@ __global__ void lse_kernel(const __grid_constant__ MergeProblem problem) {
   }
 }
 
+template <class B, class Format>
+auto instance_for(const Partitions& in, const MergePlan& plan) {
+  const auto is = [&](int slots, int sharers) {
+    return plan.slots == slots && plan.sharers == sharers;
+  };
+  // 64-bit indices would take a tenth of a small merge's time.
+  if (in.count * in.rows * in.depth > INT32_MAX) return merge_kernel<B, Format, 1, 1, uint64_t>;
+  if constexpr (Format::kPack < 8) {  // Only a small merge has so many sharers.
+    if (is(8, 8)) return merge_kernel<B, Format, 8>;
+  }
+  return is(6, 2)   ? merge_kernel<B, Format, 6, 2>
+         : is(4, 4) ? merge_kernel<B, Format, 4>
+         : is(4, 2) ? merge_kernel<B, Format, 4, 2>
+         : is(2, 2) ? merge_kernel<B, Format, 2>
+         : is(3, 1) ? merge_kernel<B, Format, 3, 1>
+                    : merge_kernel<B, Format, 1>;
+}
+
 }  // namespace
 
 cudaError_t launch_planned(const MergeProblem& problem, const MergePlan& plan,
@@ -181,20 +196,7 @@ cudaError_t launch_planned(const MergeProblem& problem, const MergePlan& plan,
     using Format = decltype(format);
     if (in.depth == 0)
       return enqueue(lse_kernel<B>, grid_over(in.rows, kWarpSize), stream, problem);
-    const auto is = [&](int slots, int sharers) {
-      return plan.slots == slots && plan.sharers == sharers;
-    };
-    // 64-bit indices would take a tenth of a small merge's time.
-    const auto kernel = in.count * in.rows * in.depth > INT32_MAX
-                            ? merge_kernel<B, Format, 1, 1, uint64_t>
-                        : is(8, 8) ? merge_kernel<B, Format, 8>
-                        : is(6, 2) ? merge_kernel<B, Format, 6, 2>
-                        : is(4, 4) ? merge_kernel<B, Format, 4>
-                        : is(4, 2) ? merge_kernel<B, Format, 4, 2>
-
-                        : is(2, 2) ? merge_kernel<B, Format, 2>
-                        : is(3, 1) ? merge_kernel<B, Format, 3, 1>
-                                   : merge_kernel<B, Format, 1>;
+    const auto kernel = instance_for<B, Format>(in, plan);
     return enqueue(kernel, grid, stream, problem, Divisor(in.depth));
   });
 }

@@ -24,7 +24,7 @@ Call::Call(const Problem& problem, const Request& request, const DeviceFacts& fa
       device(facts),
       op(facts_of(rows.op)),
       size(size_of(rows.inputs[0].dtype)),
-      scratch_summaries(request.scratch_words_per_row / op.fields),
+      scratch_words(request.scratch_words_per_row),
       variant(variant_for(rows, options, op)) {
   if (request.without_clusters) device.max_cluster_blocks = 1;
   const auto for_each_array = [&](auto visit) {
@@ -92,12 +92,14 @@ int64_t Call::most_parts(Schedule schedule) const {
   if (rows.phase == Phase::kFinish) return int64_t{1} << 30;  // The parts need not meet.
   if (is_clustered(schedule)) return std::min(device.max_cluster_blocks, kLargestCluster);
   switch (schedule) {
-    case Schedule::kSplit:  // Another makes room for the ticket counter.
-      return std::min<int64_t>(scratch_summaries - 2, kQueuedBlocks * device.multiprocessors);
+    case Schedule::kSplit:
+      // Its summaries are padded to 8 bytes, and another makes room for the ticket counter.
+      return std::min<int64_t>(scratch_words / round_up(op.fields, 2) - 2,
+                               kQueuedBlocks * device.multiprocessors);
     case Schedule::kTwoPass:
     case Schedule::kColumnsTwoPass:
       // A SummaryTable's indices have 32 bits.
-      return std::min(scratch_summaries, INT32_MAX / op.fields / rows.count()) - 1;
+      return std::min(scratch_words / op.fields, INT32_MAX / op.fields / rows.count()) - 1;
     default:
       return 1;
   }

@@ -32,11 +32,11 @@ struct Call {
   const Thresholds& limits;
   DeviceFacts device;
   OpFacts op;
-  int size;             // Of an entry of the first input, in bytes.
-  int entry_bytes = 0;  // Of an entry of every input.
-  int pack;             // 8 entries if all are 16-bit and an instance can take them, or else 4.
-  int64_t scratch_summaries;  // That fit a row's scratch.
-  Variant variant;            // The simplest that can run it.
+  int size;               // Of an entry of the first input, in bytes.
+  int entry_bytes = 0;    // Of an entry of every input.
+  int pack;               // 8 entries if all are 16-bit and an instance can take them, or else 4.
+  int64_t scratch_words;  // For each row.
+  Variant variant;        // The simplest that can run it.
   bool is_dense = true;
   bool is_packable = true;  // Rows are contiguous, and equally aligned in all arrays.
 

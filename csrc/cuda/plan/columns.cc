@@ -1,5 +1,8 @@
 // Plans for rows along an axis other than the last. TileGeometry explains the terms.
+#include <numeric>
+
 #include "cuda/plan/call.h"
+#include "cuda/plan/tile_geometry.h"
 
 namespace jax_softmax::cuda {
 namespace {
@@ -8,6 +11,7 @@ namespace {
 struct Tiles {
   int64_t count, lines;
   int rows, line_bytes;  // The bytes are of shared memory.
+  int folded_lines;
 
   Tiles(const Call& call, Plan plan) : lines(call.rows.width) {
     plan.threads = plan.lanes;
@@ -15,35 +19,91 @@ struct Tiles {
     const TileGeometry geometry(call.rows, plan);
     count = call.rows.outer * geometry.tiles_across;
     rows = geometry.tile_rows;
+    folded_lines = geometry.folded_lines;
     line_bytes = SharedArrays(call.rows, 8 * geometry.pitch, true).bytes / 8;
   }
 
   int64_t bytes() const { return lines * line_bytes; }
 };
 
-// The rows of a tile, by pack or by entry. As many as leave the tile small, but at least a line of
-// `line_bytes`.
-int wanted_tile_rows(const Call& call, int line_bytes, int most) {
+// The period of the skew: the fewest lines that make a whole number of packs.
+int aligned_lines(const Call& call) {
+  return call.pack / std::gcd<int64_t>(call.rows.inner, call.pack);
+}
+
+// By pack, a skewed tile pays more for each merge. With 16-bit entries it then needs as many packs
+// for each thread with two inputs as with one.
+int bytes_factor(const Call& call, const Plan& plan) {
+  return plan.pack == 8 && aligned_lines(call) > 1 ? call.op.inputs : 1;
+}
+
+int bytes_for_each_thread(const Call& call, const Plan& plan, const Tiles& tiles) {
   const Thresholds& limits = call.limits;
+  if (plan.pack == 1) return limits.tile_bytes_by_entry;
+  const bool is_one_run = tiles.folded_lines > 1;
+  return bytes_factor(call, plan) *
+         (is_one_run ? limits.tile_bytes_in_one_run : limits.tile_bytes_by_pack);
+}
+
+struct TileRows {
+  int usual, fewest, most;
+  int largest_part;  // In bytes. Up to this, a tile keeps its usual rows.
+};
+
+// As many rows as leave the tile small, but the usual number at least, if a cluster has room.
+int wanted_tile_rows(const Call& call, const TileRows& choice) {
   const int64_t row_bytes = call.rows.width * call.entry_bytes;
-  int fewest = std::min(line_bytes / call.size, most);
-  if (call.wants_holding()) {
-    // Shorter lines cost less than a second read, or than the largest parts.
-    const int64_t room = int64_t{call.device.max_cluster_blocks} * limits.largest_cluster_part;
-    const int shortest = kLineBytes / 2 / call.size;
-    while (fewest > shortest && fewest * row_bytes > room / 2 && shortest * row_bytes <= room) {
-      fewest /= 2;
-    }
+  const int64_t blocks = call.device.max_cluster_blocks;
+  int rows = std::min(choice.usual, choice.most);
+  // Shorter lines cost less than a second read, or than the largest parts.
+  if (call.wants_holding() &&
+      choice.fewest * row_bytes <= blocks * call.limits.largest_cluster_part) {
+    while (rows > choice.fewest && rows * row_bytes > blocks * choice.largest_part) rows /= 2;
   }
-  return std::clamp<int64_t>(floor_power_of_two(limits.part_bytes / row_bytes), fewest, most);
+  return std::clamp<int64_t>(floor_power_of_two(call.limits.part_bytes / row_bytes), rows,
+                             choice.most);
+}
+
+TileRows usual_tile_rows(const Call& call, int line_bytes, int most) {
+  return {line_bytes / call.size, kLineBytes / 2 / call.size, most,
+          call.limits.largest_cluster_part / 2};
+}
+
+bool writes_over_input(const Rows& rows) {
+  return rows.outputs[0].data == rows.inputs[0].data || rows.outputs[0].data == rows.inputs[1].data;
 }
 
 Plan start_by_pack(const Call& call, Schedule schedule, const char* reason) {
+  const Thresholds& limits = call.limits;
+  const int64_t inner = call.rows.inner;
+  const int period = aligned_lines(call);
+  const int most_lanes = std::min(limits.widest_tile_lanes, kMaxTileThreads / period);
+  TileRows choice = usual_tile_rows(call, limits.line_bytes_by_pack, most_lanes * call.pack);
+  if (inner * call.size % kSectorBytes) choice.usual = limits.ragged_tile_rows;
+  const int usual_table_bytes = kMaxTileThreads * (call.pack + 1) * call.op.fields * sizeof(float);
+  const int largest_skewed_part = limits.largest_skewed_part - usual_table_bytes;
+  if (period > 1) {
+    choice.fewest = kLineBytes / call.size;
+    choice.largest_part = largest_skewed_part;
+  }
+  const int rows = wanted_tile_rows(call, choice);
+
   Plan plan = call.start(schedule, reason);
-  const int most_lanes = call.limits.widest_tile_lanes;
-  const int lanes = wanted_tile_rows(call, kLineBytes, most_lanes * call.pack) / call.pack;
-  const int64_t packs_across = call.rows.inner / call.pack;
-  plan.lanes = packs_across < 2 * lanes && packs_across <= most_lanes ? packs_across : lanes;
+  plan.lanes = rows / call.pack;
+  const int64_t packs_in_period = inner * period / call.pack;
+  const int64_t slab_bytes = call.rows.width * inner * call.entry_bytes;
+  const bool has_room = slab_bytes <= int64_t{call.device.max_cluster_blocks} * largest_skewed_part;
+  const bool is_narrow = inner <= rows || (inner < 2 * rows && has_room);
+  if (is_narrow && packs_in_period <= (period > 1 ? kMaxTileThreads : most_lanes)) {
+    plan.lanes = packs_in_period;  // One tile takes the whole slab.
+    return plan;
+  }
+  // Overlapping tiles each read some of the entries whose outputs a neighbour writes.
+  plan.overlaps = period > 1 && !writes_over_input(call.rows);
+  if (plan.overlaps) {  // The tiles share the slab evenly, so that the last is not nearly empty.
+    const int64_t packs = ceil_div<int64_t>(inner, call.pack) - 1;
+    plan.lanes = ceil_div(packs, ceil_div<int64_t>(packs, plan.lanes - 2)) + 2;
+  }
   return plan;
 }
 
@@ -51,7 +111,8 @@ Plan start_by_entry(const Call& call, Schedule schedule, const char* reason) {
   Plan plan = call.in(Family::kByEntry).start(schedule, reason);
   plan.pack = 1;
   const int64_t inner = call.rows.inner;
-  const int wanted = wanted_tile_rows(call, call.limits.line_bytes_by_entry, kMaxTileThreads);
+  const int wanted = wanted_tile_rows(
+      call, usual_tile_rows(call, call.limits.line_bytes_by_entry, kMaxTileThreads));
   if (inner <= std::min(wanted * 3 / 2, kMaxTileThreads)) {
     plan.lanes = inner;
     return plan;
@@ -78,9 +139,11 @@ int64_t wanted_parts(const Call& call, const Plan& plan) {
   const int64_t worth_meeting = tiles.bytes() / limits.smallest_part;
   const int64_t to_fill_gpu = std::min(call.device.multiprocessors / tiles.count, worth_meeting);
   // Each part merges every other's summary of each row.
-  const int part_bytes =
-      tiles.rows > kMaxTileThreads / 2 ? 2 * limits.part_bytes : limits.part_bytes;
-  int64_t parts = ceil_div<int64_t>(tiles.bytes(), part_bytes);
+  const int factor = tiles.rows > kMaxTileThreads / 2 ? 2 : bytes_factor(call, plan);
+  int64_t parts = ceil_div<int64_t>(tiles.bytes(), factor * limits.part_bytes);
+  if (plan.pack > 1 && tiles.bytes() <= limits.portable_cluster * limits.largest_portable_part) {
+    parts = std::min<int64_t>(parts, limits.portable_cluster);
+  }
   if (!call.wants_holding() && call.rows.phase != Phase::kFinish) {
     parts = std::min(
         parts, ceil_div<int64_t>(limits.tile_blocks * call.device.multiprocessors, tiles.count));
@@ -92,26 +155,32 @@ int64_t wanted_parts(const Call& call, const Plan& plan) {
 void fill_in(const Call& call, Plan& plan) {
   const Thresholds& limits = call.limits;
   const Tiles tiles(call, plan);
-  const int most_table_bytes = kMaxTileThreads * (plan.pack + 1) * call.op.fields * sizeof(float);
+  const int most_table_bytes = kMaxTileThreads * (plan.pack + 4) * call.op.fields * sizeof(float);
   const bool keeps_part = call.wants_holding() && plan.schedule != Schedule::kColumnsTwoPass;
   const int room = std::min(call.shared_bytes_for(1) - most_table_bytes - 2 * kLineBytes,
                             keeps_part ? limits.largest_cluster_part : 2 * limits.round_bytes);
-  const int64_t part_lines = ceil_div<int64_t>(tiles.lines, plan.parts);
+  const int64_t part_lines =
+      round_up<int64_t>(ceil_div<int64_t>(tiles.lines, plan.parts), tiles.folded_lines);
   const bool has_one_round = plan.turns > 1 || part_lines * tiles.line_bytes <= room;
   const int round_lines = has_one_round
                               ? part_lines
                               : std::max(std::min(room, limits.round_bytes) / tiles.line_bytes, 1);
 
-  const int thread_bytes = plan.pack > 1 ? limits.tile_bytes_by_pack : limits.tile_bytes_by_entry;
+  const int thread_bytes = bytes_for_each_thread(call, plan, tiles);
   const int threads =
       std::clamp<int64_t>(floor_power_of_two(round_lines * tiles.line_bytes / thread_bytes),
                           kWarpSize, kMaxTileThreads);
   // A cluster's merge needs a thread for each row.
   const int fewest = plan.schedule == Schedule::kColumnsCluster ? tiles.rows : 1;
-  const int depth =
-      plan.turns > 1 ? 1 : std::max(threads / plan.lanes, ceil_div(fewest, plan.lanes));
+  // By pack, a thread's lines must all start at the same place in a pack.
+  const int multiple = plan.pack > 1 ? aligned_lines(call) / tiles.folded_lines : 1;
+  const int depth = plan.turns > 1 ? 1
+                                   : std::max(threads / plan.lanes / multiple * multiple,
+                                              round_up(ceil_div(fewest, plan.lanes), multiple));
   plan.threads = plan.lanes * depth;
-  plan.slots = has_one_round ? ceil_div(round_lines, depth) : std::max(round_lines / depth, 1);
+  const int lines_at_once = depth * tiles.folded_lines;
+  plan.slots = has_one_round ? ceil_div(round_lines, lines_at_once)
+                             : std::max(round_lines / lines_at_once, 1);
   plan.shared_bytes = TileGeometry(call.rows, plan).shared_bytes;
 }
 
@@ -134,7 +203,10 @@ Plan finish_plan(const Call& call, Plan plan) {
 }
 
 bool may_hold_packs(const Call& call, Schedule schedule) {
-  return call.is_bare() && call.rows.inner % call.pack == 0 &&
+  // Each line of a period goes to another thread, and they must merge their summaries.
+  const int period = aligned_lines(call);
+  return call.is_bare() &&
+         (period == 1 || call.rows.width * call.size >= period * call.limits.fewest_skewed_bytes) &&
          schedule != Schedule::kColumnsTwoPass;
 }
 
@@ -223,7 +295,8 @@ Plan plan_columns(const Call& call, Schedule schedule) {
 Plan choose_for_other_axis(const Call& call) {
   const Rows& rows = call.rows;
   const bool by_pack = may_hold_packs(call, Schedule::kColumns) || may_stream_packs(call);
-  if (!by_pack || rows.width * rows.inner * call.size < call.limits.smallest_slab) {
+  const bool is_small = rows.width * rows.inner * call.size < call.limits.smallest_slab;
+  if (!by_pack || is_small || rows.inner % kStreamedRows) {
     if (const Plan plan = plan_span(call); !plan.refusal) return plan;
   }
   if (may_stream_packs(call)) return choose_streamed_packs(call);

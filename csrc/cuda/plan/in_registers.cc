@@ -69,7 +69,9 @@ bool gains_from_registers(const Call& call) {
 }
 
 bool suits_block(const Call& call) {
-  if (call.variant != Variant::kPlain && !gains_from_registers(call) && !has_few_rows(call) &&
+  // A second pass would take each tanh again.
+  const bool may_stage = call.variant != Variant::kPlain && call.options.softcap == 0;
+  if (may_stage && !gains_from_registers(call) && !has_few_rows(call) &&
       call.row_bytes() >= call.limits.narrowest_staged_row) {
     return false;
   }

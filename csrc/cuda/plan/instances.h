@@ -19,7 +19,7 @@ enum class Family {
 JS_INLINE constexpr bool serves(Family family, const OpFacts& op) {
   if (family == Family::kStreaming || family == Family::kByEntry) return true;
   if (family == Family::kBare) return op.row_data_is_option && op.when_held & kPlainKernels;
-  if (family == Family::kAcross) return op.when_streamed & kFloat16Kernels;
+  if (family == Family::kAcross) return op.when_streamed & kOtherAxisKernels;
   return op.is_two_step;
 }
 
@@ -33,8 +33,8 @@ JS_INLINE constexpr unsigned specialisations_of(Family family, const OpFacts& op
       return op.when_held & ~(kBiasedKernels | kCappedKernels);
     case Family::kAcross:
       return kEveryPlainKernel;
-    case Family::kByEntry:  // Such shapes are rare, so only the most used ops get anything.
-      return (op.when_held | op.when_streamed) & kFloat16Kernels ? kPlainKernels : kGeneralOnly;
+    case Family::kByEntry:
+      return (op.when_held | op.when_streamed) & kOtherAxisKernels ? kPlainKernels : kGeneralOnly;
     default:
       return op.when_held & kEveryPlainKernel;
   }
@@ -63,7 +63,7 @@ JS_INLINE constexpr bool streams_any_phase(Variant variant, bool is_one_step) {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr int kPackBytes = 16;
-inline constexpr int kLineBytes = 128;
+inline constexpr int kLineBytes = 128, kSectorBytes = 32;
 // At least what a kernel with dynamic shared memory declares beside it.
 inline constexpr int kStaticSharedBytes = 1024;
 inline constexpr int kLargestCluster = 16;
@@ -95,6 +95,9 @@ JS_INLINE constexpr int staged_slots(Variant variant, OpFacts op, int pack) {
   if (variant == Variant::kPlain) return 1;
   return (is_light(op) || variant == Variant::kMasked ? 16 : 8) / pack;
 }
+JS_INLINE constexpr int max_split_threads(Variant variant, OpFacts op) {
+  return variant == Variant::kPlain || is_light(op) ? max_staged_threads(variant) : 512;
+}
 // On each multiprocessor, when the rows of a split launch queue for the chip.
 inline constexpr int kQueuedBlocks = 2;
 // Whether split can take a row that is larger than the shared memory of all its parts.
@@ -112,6 +115,8 @@ JS_INLINE constexpr int stream_slots(Variant variant, int inputs, int pack) {
 }
 
 inline constexpr int kMaxTileThreads = 256;
+// The summaries that a thread fetches from other blocks of a tile's cluster in one step.
+inline constexpr int kPartsAtOnce = 4;
 // Where a tile is streamed by pack: a thread's rows, and the most lines that its float32 sums take.
 inline constexpr int kStreamedRows = 4, kMostStreamedLines = 256;
 inline constexpr int kMaxMergeThreads = 512;

@@ -93,8 +93,10 @@ struct Plan {
   int slabs = 0;               // kSpan: how many [width, inner] slabs a block takes.
   int held_packs = 0;          // kSplit: what each part keeps in shared memory.
   int turns = 1;               // The columns schedules: how many rows a thread takes in turn.
+  bool overlaps = false;       // The same: tiles overlap, so that each writes whole packs.
   int granule = 1;             // A row's packs start at a multiple of this many entries.
   int ahead = 0;               // If set, a block fetches the work this many places on into L2.
+  bool fetches_start = false;  // The streaming schedules: the same for a thread's first packs.
   bool takes_tickets = false;  // kSplit: a free block takes the next part, not a fixed one.
   int shared_bytes = 0;
   const char* reason = "";        // One sentence for `explain`.

@@ -27,7 +27,8 @@ Plan plan_span(const Call& call) {
   plan.slots = ceil_div<int64_t>(rows.width, plan.lanes);
 
   const int64_t to_fill_gpu = rows.outer / (call.limits.span_blocks * call.device.multiprocessors);
-  const int64_t slabs = std::min(call.limits.span_bytes / slab_bytes, to_fill_gpu);
+  const int run_bytes = is_held ? call.limits.span_bytes : call.limits.walked_span_bytes;
+  const int64_t slabs = std::min(run_bytes / slab_bytes, to_fill_gpu);
   const int teams = plan.threads / plan.lanes;
   const int multiple = rows.inner > 1 ? aligned_slabs : std::max(aligned_slabs, teams);
   plan.slabs = std::max<int64_t>(slabs / multiple, 1) * multiple;

@@ -59,7 +59,8 @@ Plan plan_split(const Call& call) {
   }
   plan.shared_bytes = call.staged_bytes(plan.held_packs);
 
-  const int usual = call.limits.usual_threads, most = max_staged_threads(plan.variant) / blocks;
+  const int usual = call.limits.usual_threads;
+  const int most = max_split_threads(plan.variant, call.op) / blocks;
   plan.threads = plan.lanes = std::clamp<int64_t>(
       floor_power_of_two(plan.held_packs * call.op.inputs / call.limits.packs_when_alone), usual,
       call.op.inputs > 1 ? std::min(most, 2 * usual) : most);

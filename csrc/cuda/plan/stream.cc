@@ -17,10 +17,10 @@ Call as_streamed(const Call& any_call, Schedule schedule) {
 }
 
 // How many threads would best share a row.
-int64_t wanted_sharers(const Call& call) {
+int64_t wanted_sharers(const Call& call, int busy_threads_per_block) {
   const Thresholds& limits = call.limits;
   const bool is_plain = call.variant == Variant::kPlain, merges = call.rows.phase != Phase::kFinish;
-  const int busy_threads = stream_blocks(call.variant) * limits.busy_threads_per_block;
+  const int busy_threads = stream_blocks(call.variant) * busy_threads_per_block;
   const int64_t in_one_wave = int64_t{busy_threads} * call.device.multiprocessors / call.rows.outer;
   const int packs_to_pay_off =
       merges ? limits.summary_packs : limits.output_packs * (is_plain ? 1 : limits.options_factor);
@@ -33,10 +33,10 @@ int64_t wanted_sharers(const Call& call) {
 }
 
 int64_t wanted_parts(const Call& call) {
-  if (call.rows.phase == Phase::kFinish)
-    return ceil_div<int64_t>(wanted_sharers(call), kMaxStreamThreads);
+  const int64_t sharers = wanted_sharers(call, call.limits.busy_threads_in_clusters);
+  if (call.rows.phase == Phase::kFinish) return ceil_div<int64_t>(sharers, kMaxStreamThreads);
   const int64_t worth_meeting = call.row_bytes() / call.limits.smallest_part;
-  return std::max<int64_t>(std::min(wanted_sharers(call) / kMaxStreamThreads, worth_meeting), 1);
+  return std::max<int64_t>(std::min(sharers / kMaxStreamThreads, worth_meeting), 1);
 }
 
 int lanes_for(const Call& call, const Plan& plan) {
@@ -44,7 +44,8 @@ int lanes_for(const Call& call, const Plan& plan) {
   // Together they read a 128-byte line, if the row has one for each slot, and at least a sector.
   const int64_t fewest = std::clamp<int64_t>(ceil_div<int64_t>(call.row_packs(), plan.slots),
                                              std::min<int64_t>(call.row_packs(), 2), 8);
-  const int lanes = std::clamp<int64_t>(wanted_sharers(call), fewest, kMaxStreamThreads);
+  const int64_t sharers = wanted_sharers(call, call.limits.busy_threads_per_block);
+  const int lanes = std::clamp<int64_t>(sharers, fewest, kMaxStreamThreads);
   return lanes > kWarpSize ? lanes / kWarpSize * kWarpSize : ceil_power_of_two(lanes);
 }
 
@@ -71,8 +72,12 @@ Plan plan_stream(const Call& any_call, Schedule schedule) {
   if (!plan.parts) return refusal(kNeedsSharing);
   plan.slots = stream_slots(plan.variant, call.op.inputs, plan.pack);
   plan.lanes = lanes_for(call, plan);
+
   plan.threads = plan.lanes > kWarpSize ? plan.lanes : call.limits.narrow_threads;
   plan.granule = call.is_ragged() ? call.granule_for(plan.lanes) : 1;
+  const bool starts_with_a_wait = call.rows.labels || call.rows.given.any() || call.is_ragged();
+  plan.fetches_start = starts_with_a_wait && call.reads_whole_rows() &&
+                       plan.lanes >= call.limits.fewest_prefetching_lanes;
   return plan;
 }
 

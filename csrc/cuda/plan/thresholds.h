@@ -18,6 +18,8 @@ struct Thresholds {
   // span
 
   int span_bytes = 16 * kKB;
+  // Rows that are not held in registers take longer, and smaller blocks end more evenly.
+  int walked_span_bytes = 8 * kKB;
   // On each multiprocessor, before a block's run grows to that size.
   int span_blocks = 4;
   // A thread's entries of a row that it does not hold in registers.
@@ -70,14 +72,16 @@ struct Thresholds {
   // stream, stream_cluster and two_pass
 
   // Packs for each thread, to pay for its set-up. A summary's merge needs more than an output does.
-  int summary_packs = 16, output_packs = 8;
+  int summary_packs = 32, output_packs = 8;
   // Options make the set-up for an output this many times dearer.
   int options_factor = 4;
   // Of each block that a multiprocessor has room for, the threads that one wave may count on.
   // Clusters cannot use every place.
-  int busy_threads_per_block = 192;
+  int busy_threads_per_block = 224, busy_threads_in_clusters = 192;
   // A summary takes one wave of blocks if that leaves each row this many threads.
-  int fewest_sharers = 64;
+  int fewest_sharers = 144;
+  // On shorter rows, fetching the first packs early costs more instructions than it saves time.
+  int fewest_prefetching_lanes = 16;
   // Above this, the parts of too few clusters are slower than a second launch.
   int largest_summary_part = 128 * kKB;
 
@@ -91,9 +95,21 @@ struct Thresholds {
   int streamed_threads = 2048;
   // What goes through shared memory at a time, when a tile is not held.
   int round_bytes = 32 * kKB;
-  // A thread's bytes of a tile. It pays for a merge once for each of its rows.
-  int tile_bytes_by_pack = 160, tile_bytes_by_entry = 128;
+  // A thread's bytes of a tile. It pays for a merge once for each of its rows, and that merge has
+  // the most steps where the tile is one run.
+  int tile_bytes_by_pack = 96, tile_bytes_in_one_run = 160, tile_bytes_by_entry = 128;
   int widest_tile_lanes = 128;
+  // A line of a tile that is taken by pack.
+  int line_bytes_by_pack = 256;
+  // Where lines start within a sector, neighbouring tiles both touch it, so tiles are wider.
+  int ragged_tile_rows = 128;
+  // Two lanes of a skewed tile repeat its neighbours' work, so it stays wide for as long as a
+  // multiprocessor has room for two parts, each of this size with its table.
+  int largest_skewed_part = 110 * kKB;
+  // Up to this size, the parts of a portable cluster beat twice as many smaller ones.
+  int largest_portable_part = 64 * kKB;
+  // If a thread has less of each of its rows than this, a skewed tile is faster by entry.
+  int fewest_skewed_bytes = 8;
   // A line of a tile that is taken by entry. Its two ends are written in pieces.
   int line_bytes_by_entry = 256;
   // A tile of a smaller slab would leave most of a block idle.

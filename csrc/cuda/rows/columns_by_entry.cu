@@ -5,8 +5,8 @@
 // by one. A tile of very short rows has several for each thread, which take turns.
 #include "cuda/device/spaced_entries.cuh"
 #include "cuda/device/tile_merge.cuh"
-#include "cuda/rows/launch.cuh"
 #include "cuda/rows/tile_copy.cuh"
+#include "cuda/rows/tile_launch.cuh"
 
 namespace jax_softmax::cuda {
 namespace {
@@ -33,7 +33,7 @@ struct TileReader {
   // likeliest to be in L2.
   template <Pass kPass, class Visit>
   __device__ __forceinline__ S walk(const S& start, Visit visit) {
-    RunningSummary<Math, Op> running;
+    Stretches<Op> stretches;
     S own = start;
 #pragma unroll 1
     for (int done = 0; done < geometry.rounds; ++done) {
@@ -50,8 +50,8 @@ struct TileReader {
         wait_for_copies();
         __syncthreads();
       }
-      if (done > 0) {
-        running.add(own);
+      if (takes_sums<Op>(kPass) && done > 0) {
+        stretches.add(own, done == 1);
         own = start;
       }
       if (across < tile.rows) {
@@ -64,34 +64,19 @@ struct TileReader {
       }
     }
     holds_last_round = true;
-    if (geometry.rounds > 1) own.merge(running.result());
-    return own;
+    return takes_sums<Op>(kPass) && geometry.rounds > 1 ? stretches.add(own, false) : own;
   }
 
   __device__ __forceinline__ S merge(const S& own) const {
-    if (geometry.table_size == 0) return own;
-    const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
-    table().put(thread, own);
-    merge_table(table(), blockDim.x, blockDim.y, thread, threads);
-    if (sharing.meeting == Meeting::kCluster) {
-      merge_parts_of_tile(exchange(), sharing.parts, table(), blockDim.x, thread, threads);
-    }
-    return table().get(threadIdx.x);
+    const TileMerge<Op> threads(geometry);
+    if (!threads.is_needed()) return own;
+    threads.table().put(threadIdx.y * blockDim.x + threadIdx.x, own);
+    TileMerge<Op>::merge(threads, blockDim.x, blockDim.y);
+    return threads.table().get(threadIdx.x);
   }
 
   __device__ __forceinline__ void report(const S& summary) const {
     if (threadIdx.y == 0 && across < tile.rows) sharing.report(rows(), row(), tile.part, summary);
-  }
-
-  __device__ __forceinline__ ClusterExchange<Op> exchange() const {
-    return ClusterExchange<Op>(
-        {table().words + geometry.table_size * S::kSize, geometry.tile_rows});
-  }
-
- private:
-  __device__ __forceinline__ SummaryTable<S> table() const {
-    return {reinterpret_cast<float*>(dynamic_shared_memory() + geometry.layout.bytes),
-            geometry.table_size};
   }
 };
 
@@ -108,24 +93,17 @@ __global__ void __launch_bounds__(kMaxTileThreads, 4)
     TileReader<Op, Format> reader{
         params, sharing, geometry, tile, across, first == 0, first + blockDim.x >= tile.rows};
     run_phase<Op, Format, Duties::kAnyPhase>(rows, reader.row(), reader);
-    if (sharing.meeting == Meeting::kCluster) reader.exchange().end_item();
+    TileMerge<Op>(geometry).end_item();
   }
 }
 
 }  // namespace
 
 cudaError_t launch_columns_by_entry(const Launch& launch, float* table) {
-  const Rows& rows = launch.problem.rows;
-  const Plan& plan = launch.plan;
-  const TileGeometry geometry(rows, plan);
-  Sharing sharing(rows, plan);
-  sharing.table = table;
-  const Grid grid{rows.outer * geometry.tiles_across * plan.parts,
-                  dim3(plan.lanes, plan.threads / plan.lanes), plan.shared_bytes, sharing.meeting,
-                  plan.parts};
+  const TileLaunch tiles(launch, table);
   return visit_instance<Family::kByEntry, 4>(launch, [&](auto op, auto format) {
-    return enqueue(columns_by_entry_kernel<decltype(op), decltype(format)>, grid, launch.stream,
-                   format.params(launch.problem), sharing, geometry);
+    return enqueue(columns_by_entry_kernel<decltype(op), decltype(format)>, tiles.grid,
+                   launch.stream, format.params(launch.problem), tiles.sharing, tiles.geometry);
   });
 }
 

@@ -23,7 +23,8 @@ struct OnlineReader {
   __device__ __forceinline__ S walk(const S& start, Visit visit) const {
     const Rows& rows = problem.rows;
     const int stretch = kStretchEntries * blockDim.x;
-    RunningSummary<Math, Op> running;
+    Stretches<Op> stretches;
+    S all = start;
 #pragma unroll 1
     for (int64_t first = 0; first < rows.width; first += stretch) {
       const Row<Op, Format> row(problem, number, first);
@@ -34,9 +35,9 @@ struct OnlineReader {
         const auto place = Streams<Op, Format>::at(rows, outer, first + column) + inner;
         take_batch<kPass>(own, row, place, Batch<1>{column}, visit);
       }
-      running.add(own);
+      if (takes_sums<Op>(kPass)) all = stretches.add(own, first == 0);
     }
-    return running.result();
+    return all;
   }
 
   __device__ __forceinline__ S merge(const S& summary) const {

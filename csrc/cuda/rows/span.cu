@@ -21,6 +21,21 @@ __device__ __forceinline__ void copy_run(char* to, const char* from, int bytes, 
   if (const int i = whole_bytes + thread; i < bytes) to[i] = from[i];
 }
 
+// A thread takes several rows in turn, and would wait for memory at the start of each.
+template <class Op>
+__device__ __forceinline__ void prefetch_row_data(const Rows& rows, int64_t first_row, int count) {
+  constexpr int kRowsInSector = 8;
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
+#pragma unroll 1
+  for (int row = thread * kRowsInSector; row < count; row += threads * kRowsInSector) {
+    const auto prefetch = [&](const auto* values) {
+      if (values) prefetch_pack(reinterpret_cast<const char*>(values + first_row + row));
+    };
+    if (Op::kTakesLabels) prefetch(rows.labels);
+    for_each_index<kRowOperandCount<Op>>([&](int i) { prefetch(rows.given.data[i]); });
+  }
+}
+
 // A block's rows in shared memory. Threads along x share a row, and along y take different ones.
 template <class Op, class Format>
 struct SpanRows {
@@ -117,6 +132,9 @@ __global__ void __launch_bounds__(kMaxSpanThreads, 4)
     copy_run(shared.inputs[i], global.inputs[i], entries * global.size(rows.inputs[i]),
              [](char* to, const char* from) { start_copy(to, from); });
   });
+  if constexpr (Format::kPack > 1) {
+    prefetch_row_data<Op>(rows, first_slab * rows.inner, slabs * rows.inner);
+  }
   wait_for_copies();
   __syncthreads();
 

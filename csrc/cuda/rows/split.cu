@@ -89,7 +89,7 @@ class Overflow {
 };
 
 template <class Op, class Format>
-__global__ void __launch_bounds__(max_staged_threads(Format::kVariant), 1)
+__global__ void __launch_bounds__(max_split_threads(Format::kVariant, kFacts<Op>), 1)
     split_kernel(const __grid_constant__ typename Format::Params params,
                  const __grid_constant__ Sharing sharing, PartGeometry geometry,
                  SharedArrays layout, int ahead, bool takes_tickets, uint32_t* scratch) {

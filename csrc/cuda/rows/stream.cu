@@ -24,11 +24,11 @@ struct StreamReader {
   template <Pass kPass, class Visit>
   __device__ __forceinline__ S walk(const S& start, Visit visit) const {
     const int stretch = kStretchPacks * blockDim.x;
-    RunningSummary<Math, Op> running;
+    Stretches<Op> stretches;
     S own = start;
     if (!exists) return own;
     // The loose entries are steps of the same loop, so that the kernel has one copy of a Row's
-    // set-up.
+    // set-up. They come last, or the lanes that have one would not rejoin their warp.
     int64_t first = part.begin;
     int loose = threadIdx.x;
 #pragma unroll 1
@@ -41,16 +41,26 @@ struct StreamReader {
         loose += blockDim.x;
         continue;
       }
-      if (first != part.begin) {
-        running.add(own);
+      if (takes_sums<Op>(kPass) && first != part.begin) {
+        stretches.add(own, first == part.begin + stretch);
         own = start;
       }
       walk_stretch<kPass>(own, row, part.place(column), min(part.end - first, int64_t{stretch}),
                           visit);
       first += stretch;
     }
-    if (part.end - part.begin > stretch) own.merge(running.result());
-    return own;
+    return takes_sums<Op>(kPass) && part.end - part.begin > stretch ? stretches.add(own, false)
+                                                                    : own;
+  }
+
+  // A thread waits in turn for its row's label and operands, its first packs and its loose entry.
+  // This overlaps those waits.
+  __device__ __forceinline__ void prefetch_start() const {
+    if (part.has_loose(threadIdx.x)) part.loose_place(threadIdx.x).prefetch(Batch<1>{0}, 1);
+    const int packs = min(part.end - part.begin, int64_t{kSlots * kMaxStreamThreads});
+    const auto batch = Batch<N, kSlots>::of(0, threadIdx.x, blockDim.x, packs);
+    if (static_cast<int>(threadIdx.x) < packs)
+      part.place(part.column_of(part.begin + threadIdx.x)).prefetch(batch, batch.entries());
   }
 
   __device__ __forceinline__ S merge(S summary) const {
@@ -131,7 +141,8 @@ struct StreamReader {
 template <class Op, class Format>
 __global__ void __launch_bounds__(kMaxStreamThreads, stream_blocks(Format::kVariant))
     stream_kernel(const __grid_constant__ typename Format::Params params,
-                  const __grid_constant__ Sharing sharing, PartGeometry geometry) {
+                  const __grid_constant__ Sharing sharing, PartGeometry geometry,
+                  bool fetches_start) {
   const Rows& rows = Format::rows(params);
   __shared__ float posted[kFieldCount<Op>];
   const ClusterExchange<Op> exchange({posted, 1});
@@ -139,6 +150,7 @@ __global__ void __launch_bounds__(kMaxStreamThreads, stream_blocks(Format::kVari
   const int64_t last_item = rows.outer * sharing.parts - 1;
   const auto part = RowPart<Op, Format>::of_item(params, geometry, sharing, min(item, last_item));
   StreamReader<Op, Format> reader{part, sharing, exchange, item <= last_item};
+  if (fetches_start) reader.prefetch_start();
   constexpr Duties kDuties =
       streams_any_phase(Format::kVariant, Op::kIsOneStep) ? Duties::kAnyPhase : Duties::kUsualPhase;
   run_phase<Op, Format, kDuties>(rows, part.row, reader);
@@ -150,14 +162,15 @@ __global__ void __launch_bounds__(kMaxStreamThreads, stream_blocks(Format::kVari
 cudaError_t launch_stream(const Launch& launch, float* table) {
   const Rows& rows = launch.problem.rows;
   const Plan& plan = launch.plan;
-  Sharing sharing(rows, plan);
-  sharing.table = table;
+  const Sharing sharing(rows, plan, table);
+
   const int rows_per_block = plan.threads / plan.lanes;
   const Grid grid{ceil_div<int64_t>(rows.outer * plan.parts, rows_per_block),
                   dim3(plan.lanes, rows_per_block), 0, sharing.meeting, plan.parts};
   return visit_instance<Family::kStreaming>(launch, [&](auto op, auto format) {
     return enqueue(stream_kernel<decltype(op), decltype(format)>, grid, launch.stream,
-                   format.params(launch.problem), sharing, PartGeometry(rows, plan));
+                   format.params(launch.problem), sharing, PartGeometry(rows, plan),
+                   plan.fetches_start);
   });
 }
 

@@ -4,10 +4,66 @@
 #pragma once
 
 #include "cuda/device/streams.cuh"
+#include "cuda/plan/tile_geometry.h"
 
 namespace jax_softmax::cuda {
 
-// Every thread of the block takes part.
+// Equal runs of one array, in bytes. Every thread of the block takes part in moving them. The two
+// moves are not inlined, since one copy serves every op.
+struct Runs {
+  char* global;  // Where the first starts.
+  int64_t global_step;
+  int shared, shared_step;  // The same in the block's shared memory.
+  int count, bytes;
+  int entry_size;
+
+  // Reads the whole packs that a run touches. What they hold of other tiles is never looked at.
+  static __device__ __noinline__ void start_fill(Runs runs, const char* array_end) {
+    runs.for_each_pack([&](const char* from, char* to, int, int) {
+      if (from + kPackBytes <= array_end) return start_copy(to, from);
+#pragma unroll 1
+      for (int i = 0; from + i < array_end; i += 2) {
+        *reinterpret_cast<uint16_t*>(to + i) = *reinterpret_cast<const uint16_t*>(from + i);
+      }
+    });
+  }
+
+  // Writes only the runs' own entries.
+  static __device__ __noinline__ void write_back(Runs runs) {
+    runs.for_each_pack([&](char* to, const char* from, int begin, int end) {
+      store_between(to, *reinterpret_cast<const uint4*>(from), runs.entry_size, begin, end);
+    });
+  }
+
+ private:
+  // Calls visit(global, shared, begin, end) with a pack's two places, and the bytes of the pack at
+  // which its run begins and ends.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_pack(Visit visit) const {
+    const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
+    const int first_skew = shared & (kPackBytes - 1);
+    const int most_skew =
+        shared_step % kPackBytes && count > 1 ? kPackBytes - entry_size : first_skew;
+    // A run has `sharers` threads, and the threads left over stay idle.
+    const int packs = ceil_div(most_skew + bytes, kPackBytes);
+    const int sharers = min(packs, threads), runs_at_once = threads / sharers;
+    const int first_run = thread / sharers, first_pack = thread - first_run * sharers;
+    if (first_run >= runs_at_once) return;
+    __builtin_assume(__isGlobal(global));
+#pragma unroll 1
+    for (int pack = first_pack; pack < packs; pack += sharers) {
+#pragma unroll 1
+      for (int run = first_run; run < count; run += runs_at_once) {
+        const int start = shared + run * shared_step;
+        const int offset = pack * kPackBytes - (start & (kPackBytes - 1));
+        if (offset >= bytes) continue;
+        visit(global + run * global_step + offset, dynamic_shared_memory() + start + offset,
+              -offset, bytes - offset);
+      }
+    }
+  }
+};
+
 template <class Op, class Format>
 class TileCopy {
  public:
@@ -24,91 +80,37 @@ class TileCopy {
 
   // The first entry of the first line, in shared memory.
   __device__ __forceinline__ Place shared() const {
-    return Place::in_shared_memory(rows_, geometry_.layout) + (static_cast<int>(first_) & 7);
+    return Place::in_shared_memory(rows_, geometry_.layout) + skew();
   }
 
-  // Reads the whole packs that a run touches. What they hold of other tiles is never looked at.
   __device__ __forceinline__ void start_fill() const {
-    const Place to = shared(), from = Place::at(rows_, 0) + first_;
     for_each_index<kInputCount<Op>>([&](int i) {
-      const int size = Place::size(rows_.inputs[i]);
-      const int64_t bytes_left = (rows_.count() * rows_.width - first_) * size;
-      for_each_pack(from.inputs[i], size, [&](int64_t global, int shared, int, int) {
-        if (global + kPackBytes <= bytes_left) {
-          return start_copy(to.inputs[i] + shared, from.inputs[i] + global);
-        }
-        copy_last_pack(to.inputs[i] + shared, from.inputs[i] + global, bytes_left - global);
-      });
+      const Array& array = rows_.inputs[i];
+      Runs::start_fill(
+          runs_of(array, geometry_.layout.inputs[i]),
+          static_cast<char*>(array.data) + rows_.count() * rows_.width * Place::size(array));
     });
   }
 
-  // Writes only the tile's own entries.
   __device__ __forceinline__ void write_back() const {
-    const Place from = shared(), to = Place::at(rows_, 0) + first_;
     for_each_index<kOutputCount<Op>>([&](int i) {
-      if (!to.has_output(i)) return;
-      const int size = Place::size(rows_.outputs[i]);
-      for_each_pack(to.outputs[i], size, [&](int64_t global, int shared, int begin, int end) {
-        char* target = to.outputs[i] + global;
-        const uint4 bits = *reinterpret_cast<const uint4*>(from.outputs[i] + shared);
-        if (begin <= 0 && end >= kPackBytes) {
-          *reinterpret_cast<uint4*>(target) = bits;
-        } else {
-          store_partly(target, bits, size, begin, end);
-        }
-      });
+      const Array& array = rows_.outputs[i];
+      if (array.data) Runs::write_back(runs_of(array, geometry_.layout.outputs[i]));
     });
   }
 
  private:
-  // Calls visit(global, shared, begin, end) with a pack's offsets from the first entry, and the
-  // bytes of the pack at which its run begins and ends. All count bytes.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_pack(const char* first, int size, Visit visit) const {
-    const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
-    const int run_bytes = run_entries_ * size;
-    const int first_skew = reinterpret_cast<uintptr_t>(first) & (kPackBytes - 1);
-    const int pitch_bytes = geometry_.pitch * size;
-    const int most_skew = pitch_bytes % kPackBytes && runs_ > 1 ? kPackBytes - size : first_skew;
-    // A run has `sharers` threads, and the threads left over stay idle.
-    const int packs = (most_skew + run_bytes + kPackBytes - 1) / kPackBytes;
-    const int sharers = min(packs, threads), runs_at_once = threads / sharers;
-    const int first_run = thread / sharers, first_pack = thread - first_run * sharers;
-    if (first_run >= runs_at_once) return;
-#pragma unroll 1
-    for (int pack = first_pack; pack < packs; pack += sharers) {
-#pragma unroll 1
-      for (int run = first_run; run < runs_; run += runs_at_once) {
-        const int skew = (first_skew + run * pitch_bytes) & (kPackBytes - 1);
-        const int offset = pack * kPackBytes - skew;
-        if (offset >= run_bytes) continue;
-        visit(run * (rows_.inner * size) + offset, run * pitch_bytes + offset, -offset,
-              run_bytes - offset);
-      }
-    }
-  }
+  __device__ int skew() const { return static_cast<int>(first_) & 7; }
 
-  // The array may end within it.
-  static __device__ __forceinline__ void copy_last_pack(char* to, const char* from, int bytes) {
-#pragma unroll 1
-    for (int i = 0; i < bytes; i += 2) {
-      *reinterpret_cast<uint16_t*>(to + i) = *reinterpret_cast<const uint16_t*>(from + i);
-    }
-  }
-
-  static __device__ __forceinline__ void store_partly(char* to, uint4 bits, int size, int begin,
-                                                      int end) {
-    const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
-    const unsigned wanted = ~0u << max(begin, 0) & ~(~0u << min(end, kPackBytes));  // A bit a byte.
-    if (size == 4) {
-      for_each_index<4>([&](int i) {
-        if (wanted >> 4 * i & 1) reinterpret_cast<uint32_t*>(to)[i] = words[i];
-      });
-    } else {
-      for_each_index<8>([&](int i) {
-        if (wanted >> 2 * i & 1) reinterpret_cast<uint16_t*>(to)[i] = words[i / 2] >> i % 2 * 16;
-      });
-    }
+  __device__ __forceinline__ Runs runs_of(const Array& array, int shared) const {
+    const int size = Place::size(array);
+    return {static_cast<char*>(array.data) + first_ * size,
+            rows_.inner * size,
+            shared + skew() * size,
+            geometry_.pitch * size,
+            runs_,
+            run_entries_ * size,
+            size};
   }
 
   const Rows& rows_;

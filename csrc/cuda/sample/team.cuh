@@ -3,8 +3,6 @@
 // Every thread of the team calls each of its functions.
 #pragma once
 
-#include <cooperative_groups.h>
-
 #include "cuda/device/exchange.cuh"
 #include "cuda/sample/plan.h"
 
@@ -95,7 +93,7 @@ class Team {
     if (parts > 1) {
       if (threadIdx.x == 0) shared.posted_extremes = found;
       publish_shared_memory();
-      found = *in_part(&shared.posted_extremes, lane() & (parts - 1));
+      found = *in_block(&shared.posted_extremes, lane() & (parts - 1));
       pool(blockDim.x, parts);
     }
     return {found.peak, group_limit ? fmaxf(found.bound, kLowestFloor) : kLowestFloor};
@@ -108,7 +106,7 @@ class Team {
     const Amount* posted = post(own, has_bin) + threadIdx.x;
     if (!has_bin) return 0;
     // Each block starts at a different one, so that they do not all ask the same.
-    const auto fetch = [&](int other) { return *in_part(posted, other ^ part); };
+    const auto fetch = [&](int other) { return *in_block(posted, other ^ part); };
     if (parts == 2) return own + fetch(1);
     if (parts == 4) return own + fetch(1) + fetch(2) + fetch(3);
     Amount sum = 0;
@@ -124,7 +122,7 @@ class Team {
   __device__ LaneList list_parts(Amount own) {
     if (parts == 1) return LaneList(lane() == 0 ? own : 0);
     const Amount* posted = post(own, threadIdx.x == 0);
-    return LaneList(lane() < parts ? *in_part(posted, lane()) : 0);
+    return LaneList(lane() < parts ? *in_block(posted, lane()) : 0);
   }
 
   // The amounts of the first `count` warps of this block. A barrier must precede the next call.
@@ -156,15 +154,6 @@ class Team {
     if (posts) posted[threadIdx.x] = amount;
     publish_shared_memory();
     return posted;
-  }
-
-  template <class T>
-  static __device__ const T* in_part(const T* own, int part) {
-#if __CUDA_ARCH__ >= 900
-    return cooperative_groups::this_cluster().map_shared_rank(own, part);
-#else
-    return own;
-#endif
   }
 
   static __device__ Extremes from_lane_xor(Extremes own, int distance) {
