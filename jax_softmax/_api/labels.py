@@ -11,6 +11,7 @@ from jax_softmax._api import arguments
 from jax_softmax._api.arguments import INDEX_LIMIT
 from jax_softmax._backends.axes import MergedAxes, without
 from jax_softmax._backends.call import Options
+from jax_softmax._backends.choice import arithmetic_dtype
 from jax_softmax._primitive.products import product
 
 _IGNORED = -INDEX_LIMIT - 1
@@ -75,6 +76,13 @@ def labelled(
     logits = arguments.broadcast_against(logits, labels=labels)
 
     merged = MergedAxes(logits.shape, axes)
+    if len(axes) > 1:
+        # Merging may copy these, and each copy's gradient would be rounded before their sum.
+        scale, bias = jax.tree.map(
+            lambda weight: weight.astype(arithmetic_dtype(weight.dtype)),
+            (options.scale, options.bias),
+        )
+        options = options._replace(scale=scale, bias=bias)
     logits, options, labels = jax.tree.map(merged.merge, (logits, options, labels))
     classes = logits.shape[merged.axis]
     local_labels = arguments.local_indices("labels", labels, classes, axis_names)

@@ -173,6 +173,12 @@ def test_a_masked_value_stays_out_of_the_gradient(name, backend):
     assert_digits(gradients["x"], [0.25, -0.25, 0], 6)
 
 
+@over("cross_entropy")
+def test_a_scale_that_varies_along_one_of_two_axes_has_its_gradient_rounded_once(name, backend):
+    x, scale = random_values((2, 255, 12), "float16"), random_values((2, 255, 1), "float16", seed=1)
+    check(name, backend, x, axis=(2, 0), scale=scale, softcap=30.0, large_logits=True)
+
+
 @over("softmax", backends=NATIVE)
 @pytest.mark.parametrize("shape", [(33, 100), (2, 2**20)], ids=str)
 def test_a_replayed_loop_equals_eager_calls(name, backend, shape):
