@@ -73,8 +73,11 @@ def with_gradients(function):
     return run
 
 
-def check(function, *args, transform=with_gradients, uses_kernels=True):
-    """Compares `transform(fuse(function))` with `transform(function)`. Returns the kernels."""
+def check(function, *args, transform=with_gradients, uses_kernels=True, is_exact=True):
+    """Compares `transform(fuse(function))` with `transform(function)`. Returns the kernels.
+
+    Code that loses digits itself is not `is_exact`, and runs in its own dtypes, not in float64.
+    """
     with small_arrays_pay():
         lowered = jax.jit(transform(jax_softmax.fuse(function))).lower(*args)
     kernels = kernels_in(lowered)
@@ -85,7 +88,8 @@ def check(function, *args, transform=with_gradients, uses_kernels=True):
 
     dtypes = [leaf.dtype for leaf in jax.tree.leaves(args) if _is_float(leaf)]
     tolerance = 3e-5 if min(dtype.itemsize for dtype in dtypes) == 4 else 2**-6
-    expected = in_float64(transform(function), *args)
+    stock = transform(function)
+    expected = in_float64(stock, *args) if is_exact else jax.jit(stock)(*args)
     for (path, wanted), got in zip(
         jax.tree.leaves_with_path(expected), jax.tree.leaves(actual), strict=True
     ):

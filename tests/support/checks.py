@@ -11,7 +11,9 @@ from support.data import random_values
 from support.oracle_rows import only
 from support.programs import run_on
 from support.tolerances import (
+    FLOAT32_RELATIVE,
     LOGIT_ROUNDING,
+    NEAR_FLOAT32_LIMIT,
     assert_close,
     assert_entries_close,
     assert_gradient_close,
@@ -87,7 +89,12 @@ def check(name, backend, x, *, cotangent=None, wrt=DIFFERENTIABLE, large_logits=
     value, gradients = _run(name, backend, {"x": x, **options}, cotangent, wrt)
     assert value.dtype == dtype
     row_slack = slack.reshape(value.shape) if large_logits and name in PER_ROW else slack
-    assert_close(value, exact.value, log_form=name != "softmax", slack=row_slack)
+    expected = exact.value
+    if name == "soft_cross_entropy":  # Its sum may overflow before the temperature divides it.
+        undivided = exact.rows.per_row(expected) * exact.rows.temperature
+        may_overflow = np.abs(undivided.reshape(value.shape)) > NEAR_FLOAT32_LIMIT
+        expected = np.where(may_overflow & (value == np.inf), np.inf, expected)
+    assert_close(value, expected, log_form=name != "softmax", slack=row_slack)
     for key, gradient in gradients.items():
         assert gradient.dtype == {"x": x, **options}[key].dtype, key
     if gradients:
@@ -106,9 +113,11 @@ def judge_gradients(exact, cotangent, gradients, axis=-1, slack=0.0):
     for key, gradient in gradients.items():
         try:
             own_sizes = oracle.Sizes(*(each[key] for each in sizes))
-            _judge(
-                gradient, expected[key], own_sizes, dtype, axis if key == "x" else None, allowances
-            )
+            # The scale's terms are added up before the row's sum of weights divides them.
+            growth = exact.rows.width if key == "scale" else 1
+            promised = _where_promised(gradient, expected[key], own_sizes.most, growth)
+            own_axis = axis if key == "x" else None
+            _judge(gradient, expected[key], own_sizes, promised, dtype, own_axis, allowances)
         except AssertionError as error:
             error.add_note(f"This is the gradient of {key}.")
             raise
@@ -131,13 +140,20 @@ def _run(name, backend, arguments, cotangent, wrt):
     return jax.tree.map(np.asarray, run_on(backend, program, varied, arrays, cotangent))
 
 
-def _judge(gradient, expected, sizes, dtype, axis, allowances):
+def _where_promised(gradient, expected, terms, growth):
+    """Not at the kept entries of a row of NaN, or where docs/api.md says that it may overflow."""
+    error_overflows = FLOAT32_RELATIVE * terms > float(jnp.finfo(gradient.dtype).max)
+    sum_overflows = terms > NEAR_FLOAT32_LIMIT / growth
+    has_overflowed = ~np.isfinite(np.float64(gradient)) & (error_overflows | sum_overflows)
+    is_excused = np.isfinite(expected) & (has_overflowed | (terms > NEAR_FLOAT32_LIMIT))
+    return ~np.isnan(expected) & ~is_excused
+
+
+def _judge(gradient, expected, sizes, promised, dtype, axis, allowances):
     __tracebackhide__ = True
     assert np.all(gradient[sizes.most == 0] == 0), "it is not 0 where it is masked"
-    # Nothing is promised of the kept entries in a row of NaN, or where the terms overflow.
-    defined = ~np.isnan(expected) & ~(np.isfinite(expected) & (sizes.most > 1e38))
     gradient, expected, typical, most, stored = (
-        only(defined, array, np.zeros((), array.dtype)) for array in (gradient, expected, *sizes)
+        only(promised, array, np.zeros((), array.dtype)) for array in (gradient, expected, *sizes)
     )
     assert_gradient_close(gradient, expected, terms=typical, dtype=dtype, axis=axis, **allowances)
     assert_entries_close(

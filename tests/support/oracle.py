@@ -181,7 +181,9 @@ class _SoftCrossEntropy(_Distribution):
         self.targets = self.kept(float64(targets))
 
     def result(self):
-        return -self.sum(kept_product(self.targets, self.log_p))
+        loss = -self.sum(kept_product(self.targets, self.log_p))
+        is_spoilt = self.sum(~(self.shifted < np.inf)) > 0  # By a NaN or +inf, whatever its target.
+        return np.where(is_spoilt, np.nan, loss)
 
     def terms(self, cotangent, add):
         return [cotangent * self.p * self.sum(self.targets, add), -cotangent * self.targets]

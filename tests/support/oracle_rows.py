@@ -65,6 +65,7 @@ class Rows:
 
         peak = np.max(logits, axis, keepdims=True, where=self.counts, initial=-np.inf)
         self.row_shape, self.sink = peak.shape, sink
+        self.width = logits.size // max(peak.size, 1)
         extra = -np.inf if sink is None else self.per_row(float64(sink))
         peak = np.maximum(peak, extra)
         shift = np.where(np.isfinite(peak), peak, 0)

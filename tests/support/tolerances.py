@@ -7,6 +7,7 @@ FLOAT32_RELATIVE = 2e-5
 FLOAT64_RELATIVE = 1e-12
 LOG_FORM_ABSOLUTE = 2e-6
 LOGIT_ROUNDING = 5e-7  # Of the largest logit that a scale, a cap or a bias has computed.
+NEAR_FLOAT32_LIMIT = 1e38
 FLOAT32_TINY = float(np.finfo(np.float32).tiny)
 
 
