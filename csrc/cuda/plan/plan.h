@@ -103,7 +103,7 @@ struct Plan {
   const char* refusal = nullptr;  // Set when the forced schedule cannot run this problem.
 };
 
-// For a problem with no empty dimension. Of the pointers it reads only alignment and nullness.
+// For a problem with no empty dimension. It compares its pointers, and never follows them.
 Plan plan_rows(const Problem& problem, const Request& request, const DeviceFacts& device,
                const Thresholds& thresholds = {});
 
