@@ -186,6 +186,13 @@ __device__ __forceinline__ char* pin(const char* address) {
   }
 }
 
+// Keeps the compiler from reusing what it has computed from these bits. It sees through anything
+// that leaves no instruction, but does not know that blocks have only two dimensions.
+__device__ __forceinline__ void forget_origin(uint4& bits) {
+  const uint32_t zero = threadIdx.z;
+  bits = {bits.x ^ zero, bits.y ^ zero, bits.z ^ zero, bits.w ^ zero};
+}
+
 __device__ __forceinline__ char* dynamic_shared_memory() {
   extern __shared__ __align__(128) char memory[];
   return memory;

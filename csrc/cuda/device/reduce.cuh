@@ -27,6 +27,20 @@ __device__ __forceinline__ float max_of_warp(float value) {
 #endif
 }
 
+// Calls step(distance) for the powers of two from `stride` up to, but not including, `lanes`. A
+// loop's own instructions would outnumber those of a short step, so such steps are written out.
+template <bool kIsShort, int kDistance = 1, class Step>
+__device__ __forceinline__ void for_each_distance(int lanes, int stride, Step step) {
+  if constexpr (!kIsShort) {
+#pragma unroll 1
+    for (int distance = stride; distance < lanes; distance *= 2) step(distance);
+  } else if constexpr (kDistance < kWarpSize) {
+    if (kDistance >= lanes) return;
+    if (kDistance >= stride) step(kDistance);
+    for_each_distance<true, 2 * kDistance>(lanes, stride, step);
+  }
+}
+
 // Merges the lanes whose numbers differ only in the bits from `stride` up to `lanes`, both powers
 // of two. Agreeing on the peaks first needs one exponential, not one a step. A thread's N
 // summaries stay apart, and go together only so that their shuffles overlap.
@@ -44,20 +58,19 @@ __device__ __forceinline__ void merge_lanes_of_each(S (&summaries)[N], int lanes
     if (lanes == kWarpSize && stride == 1) {
       update_peaks([](float peak) { return max_of_warp(peak); });
     } else {
-#pragma unroll 1
-      for (int distance = lanes / 2; distance >= stride; distance >>= 1) {
+      for_each_distance<N == 1>(lanes, stride, [&](int distance) {
         update_peaks([&](float peak) { return fmaxf(peak, from_lane_xor(peak, distance)); });
-      }
+      });
     }
     for_each_index<N>([&](int i) { summaries[i].move_to(joint[i]); });
   }
-  for (int distance = lanes / 2; distance >= stride; distance >>= 1) {
+  for_each_distance<N == 1>(lanes, stride, [&](int distance) {
     for_each_index<N>([&](int i) {
       for_each_index<S::kSize - S::kPeaks>([&](int sum) {
         summaries[i][S::kPeaks + sum] += from_lane_xor(summaries[i][S::kPeaks + sum], distance);
       });
     });
-  }
+  });
 }
 
 template <class S>

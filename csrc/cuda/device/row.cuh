@@ -235,13 +235,14 @@ class Row {
     const Softcap<Math> cap(params_.options.softcap);
     for_each_index<kEntries / kGroup>([&](int group) {
       const int first = group * kGroup;
+      if (!(range >> first & (1u << kGroup) - 1)) return;
       Capped<Math> capped[kGroup];
       float largest = 0;  // A NaN gives NaN either way.
       for_each_index<kGroup>([&](int i) {
         largest = fmaxf(largest, fabsf(logits[first + i]));
         capped[i] = cap.within(logits[first + i]);
       });
-      if (!cap.is_within(largest) && range >> first & (1u << kGroup) - 1) {
+      if (!cap.is_within(largest)) {
         for_each_index<kGroup>([&](int i) { capped[i] = cap.anywhere(logits[first + i]); });
       }
       for_each_index<kGroup>([&](int i) {

@@ -7,7 +7,7 @@
 namespace jax_softmax::cuda {
 namespace {
 
-// The tiles of a plan whose pack, lanes and turns are set.
+// The tiles of a plan whose pack and lanes are set.
 struct Tiles {
   int64_t count, lines;
   int rows, line_bytes;  // The bytes are of shared memory.
@@ -120,20 +120,10 @@ Plan start_by_entry(const Call& call, Schedule schedule, const char* reason) {
   // A few tiles share the slab evenly, so that the last is not nearly empty.
   const int64_t tiles = ceil_div<int64_t>(inner, wanted);
   plan.lanes = tiles > 4 ? wanted : round_up<int64_t>(ceil_div(inner, tiles), 8);
-
-  // Very short rows give a block too few bytes, unless each thread takes several.
-  const int64_t turn_bytes = call.rows.width * call.entry_bytes * plan.lanes;
-  const int64_t to_fill_gpu =
-      call.rows.outer * tiles / (call.limits.span_blocks * call.device.multiprocessors);
-  if (schedule == Schedule::kColumns && wanted == kMaxTileThreads) {
-    plan.turns =
-        std::max<int64_t>(std::min({call.limits.round_bytes / turn_bytes, to_fill_gpu, tiles}), 1);
-  }
   return plan;
 }
 
 int64_t wanted_parts(const Call& call, const Plan& plan) {
-  if (plan.turns > 1) return 1;
   const Thresholds& limits = call.limits;
   const Tiles tiles(call, plan);
   const int64_t worth_meeting = tiles.bytes() / limits.smallest_part;
@@ -161,7 +151,7 @@ void fill_in(const Call& call, Plan& plan) {
                             keeps_part ? limits.largest_cluster_part : 2 * limits.round_bytes);
   const int64_t part_lines =
       round_up<int64_t>(ceil_div<int64_t>(tiles.lines, plan.parts), tiles.folded_lines);
-  const bool has_one_round = plan.turns > 1 || part_lines * tiles.line_bytes <= room;
+  const bool has_one_round = part_lines * tiles.line_bytes <= room;
   const int round_lines = has_one_round
                               ? part_lines
                               : std::max(std::min(room, limits.round_bytes) / tiles.line_bytes, 1);
@@ -174,8 +164,7 @@ void fill_in(const Call& call, Plan& plan) {
   const int fewest = plan.schedule == Schedule::kColumnsCluster ? tiles.rows : 1;
   // By pack, a thread's lines must all start at the same place in a pack.
   const int multiple = plan.pack > 1 ? aligned_lines(call) / tiles.folded_lines : 1;
-  const int depth = plan.turns > 1 ? 1
-                                   : std::max(threads / plan.lanes / multiple * multiple,
+  const int depth = std::max(threads / plan.lanes / multiple * multiple,
                                               round_up(ceil_div(fewest, plan.lanes), multiple));
   plan.threads = plan.lanes * depth;
   const int lines_at_once = depth * tiles.folded_lines;

@@ -45,35 +45,6 @@ struct SharedArrays {
   }
 };
 
-struct SpanGeometry {
-  int slabs, slab_size;
-  SharedArrays layout;
-  int spread = 1;  // From the row of one team of lanes to that of the next.
-
-  SpanGeometry(const Rows& rows, const Plan& plan)
-      : slabs(plan.slabs),
-        slab_size(rows.width * rows.inner),
-        layout(rows, slabs * slab_size, true) {
-    // Rows of nearly 128 bytes start in the same bank. Those that are some way apart do not.
-    const int size = size_of(rows.inputs[0].dtype), turns = slabs / (plan.threads / plan.lanes);
-    if (rows.inner == 1 && turns > 1 &&
-        bank_conflicts(turns * slab_size, plan.lanes, size) <
-            bank_conflicts(slab_size, plan.lanes, size)) {
-      spread = turns;
-    }
-  }
-
-  // The most words that one bank serves when a warp's teams read runs `stride` entries apart.
-  static int bank_conflicts(int stride, int lanes, int size) {
-    int words_in_bank[kWarpSize] = {};
-    for (int thread = 0, last_word = -1; thread < kWarpSize; ++thread) {
-      const int word = (thread / lanes * stride + thread % lanes) * size / 4;
-      words_in_bank[word % kWarpSize] += std::exchange(last_word, word) != word;
-    }
-    return *std::max_element(words_in_bank, words_in_bank + kWarpSize);
-  }
-};
-
 // The parts of a contiguous row start on 128-byte lines.
 inline int64_t packs_in_part(int64_t packs, int64_t parts) {
   return round_up<int64_t>(ceil_div(packs, parts), kLineBytes / kPackBytes);

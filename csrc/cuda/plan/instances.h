@@ -62,7 +62,7 @@ JS_INLINE constexpr bool streams_any_phase(Variant variant, bool is_one_step) {
 }
 
 inline constexpr int kWarpSize = 32;
-inline constexpr int kPackBytes = 16;
+inline constexpr int kPackBytes = 16, kLargestPack = 8;  // The second is in entries.
 inline constexpr int kLineBytes = 128, kSectorBytes = 32;
 // At least what a kernel with dynamic shared memory declares beside it.
 inline constexpr int kStaticSharedBytes = 1024;
@@ -73,7 +73,10 @@ JS_INLINE constexpr bool is_light(OpFacts op) { return op.inputs == 1 && !op.tak
 
 JS_INLINE constexpr int max_register_threads(Variant variant, OpFacts op, int pack,
                                              bool in_cluster) {
-  if (variant == Variant::kPlain) return in_cluster && op.row_data_is_option ? 640 : 512;
+  if (variant == Variant::kPlain) {
+    const bool keeps_weights_and_input = op.inputs > 1 && op.maxima > 0;
+    return !in_cluster || !op.row_data_is_option ? 512 : keeps_weights_and_input ? 640 : 1024;
+  }
   return is_light(op) && variant == Variant::kMasked && pack == 8 ? 512 : 256;
 }
 // The packs that a thread can hold in registers, and the loose entries beside them.
@@ -114,7 +117,7 @@ JS_INLINE constexpr int stream_slots(Variant variant, int inputs, int pack) {
   return variant == Variant::kPlain ? 4 / inputs : variant == Variant::kGeneral ? 1 : 16 / pack;
 }
 
-inline constexpr int kMaxTileThreads = 256;
+inline constexpr int kMaxTileThreads = 256, kMaxHeldTileThreads = 512;
 // The summaries that a thread fetches from other blocks of a tile's cluster in one step.
 inline constexpr int kPartsAtOnce = 4;
 // Where a tile is streamed by pack: a thread's rows, and the most lines that its float32 sums take.

@@ -24,7 +24,7 @@ struct DeviceFacts {
 
 enum class Schedule : int32_t {
   kOnline,  // The plain blockwise online kernel: a row a block, any strides.
-  kSpan,    // A block copies a run of narrow rows through shared memory.
+  kSpan,    // A block copies many narrow rows through shared memory.
 
   // These hold a contiguous row between its summary and its outputs.
   kWarp,          // One or several rows a warp, in registers.
@@ -91,9 +91,9 @@ struct Plan {
   int slots = 0;               // Packs that a thread holds at a time.
   int parts = 1;               // Blocks that share a row.
   int slabs = 0;               // kSpan: how many [width, inner] slabs a block takes.
+  int tile_rows = 0;           // kSpan: if set, a block takes only that many rows of one slab.
   int held_packs = 0;          // kSplit: what each part keeps in shared memory.
-  int turns = 1;               // The columns schedules: how many rows a thread takes in turn.
-  bool overlaps = false;       // The same: tiles overlap, so that each writes whole packs.
+  bool overlaps = false;       // The columns schedules: tiles overlap, so each writes whole packs.
   int granule = 1;             // A row's packs start at a multiple of this many entries.
   int ahead = 0;               // If set, a block fetches the work this many places on into L2.
   bool fetches_start = false;  // The streaming schedules: the same for a thread's first packs.

@@ -1,39 +1,62 @@
-// Plans for rows so narrow that a block takes many as one run of memory.
+// Plans for rows so narrow that a block takes many. SpanGeometry explains the terms.
 #include <numeric>
 
 #include "cuda/plan/call.h"
+#include "cuda/plan/span_geometry.h"
 
 namespace jax_softmax::cuda {
+namespace {
+
+// Whole turns of the block's teams if there is room, and runs that start on a pack in any dtype.
+int slabs_near(const Rows& rows, const Plan& plan, int64_t wanted) {
+  const int aligned = kLargestPack / std::gcd<int64_t>(rows.width * rows.inner, kLargestPack);
+  if (rows.inner > 1 && wanted < aligned) return std::max<int64_t>(wanted, 1);
+  const int multiple = rows.inner > 1 ? aligned : std::max(aligned, plan.threads / plan.lanes);
+  return std::max<int64_t>(wanted / multiple, 1) * multiple;
+}
+
+// The tiles share the slab evenly. A skewed run leaves a pack spare, so that the packs which it
+// touches are no more than a team of threads can copy at once.
+int tile_rows_near(const Call& call, int64_t wanted) {
+  const int64_t inner = call.rows.inner;
+  const int64_t most = floor_power_of_two(std::max<int64_t>(wanted, 2 * kLargestPack)) -
+                       (inner % call.pack ? kLargestPack : 0);
+  const int unit = inner % call.pack ? kLargestPack : std::min<int64_t>(most, kLineBytes / call.size);
+  return round_up<int64_t>(ceil_div(inner, ceil_div(inner, most)), unit);
+}
+
+}  // namespace
 
 Plan plan_span(const Call& call) {
   const Rows& rows = call.rows;
+  const Thresholds& limits = call.limits;
   if (!call.is_packable || !call.is_dense) {
     return refusal("the span schedule needs dense, aligned arrays");
   }
   const bool is_held = call.is_bare();
   Plan plan = call.in(is_held ? Family::kBare : Family::kByEntry)
-                  .start(Schedule::kSpan, "Narrow rows move as one run through shared memory.");
+                  .start(Schedule::kSpan, "Many narrow rows move together through shared memory.");
   plan.pack = is_held ? 1 : 4;
-  const int most_entries = is_held ? kSpanSlots : call.limits.span_entries;
-  const int64_t slab_size = rows.width * rows.inner, slab_bytes = slab_size * call.entry_bytes;
-  // Runs of this many slabs start on a pack in any dtype.
-  const int aligned_slabs = 8 / std::gcd<int64_t>(slab_size, 8);
-  if (rows.width > kWarpSize * most_entries ||
-      slab_bytes * aligned_slabs > call.limits.span_bytes) {
-    return refusal(kTooWide);
-  }
-  plan.threads = call.limits.narrow_threads;
+  const int most_entries = is_held ? kSpanSlots : limits.span_entries;
+  if (rows.width > kWarpSize * most_entries) return refusal(kTooWide);
+  plan.threads = limits.narrow_threads;
   plan.lanes = ceil_power_of_two(ceil_div<int64_t>(rows.width, most_entries));
   plan.slots = ceil_div<int64_t>(rows.width, plan.lanes);
 
-  const int64_t to_fill_gpu = rows.outer / (call.limits.span_blocks * call.device.multiprocessors);
-  const int run_bytes = is_held ? call.limits.span_bytes : call.limits.walked_span_bytes;
-  const int64_t slabs = std::min(run_bytes / slab_bytes, to_fill_gpu);
-  const int teams = plan.threads / plan.lanes;
-  const int multiple = rows.inner > 1 ? aligned_slabs : std::max(aligned_slabs, teams);
-  plan.slabs = std::max<int64_t>(slabs / multiple, 1) * multiple;
+  const int64_t row_bytes = rows.width * call.entry_bytes, slab_bytes = rows.inner * row_bytes;
+  const int64_t to_fill_gpu = rows.count() / (limits.span_blocks * call.device.multiprocessors);
+  const int run_bytes = is_held ? limits.span_bytes : limits.walked_span_bytes;
+  const int64_t wanted_rows = std::min(run_bytes / row_bytes, to_fill_gpu);
+  if (rows.inner == 1 || slab_bytes <= limits.span_bytes) {
+    plan.slabs = slabs_near(rows, plan, wanted_rows / rows.inner);
+  } else {
+    plan.slabs = 1;
+    const int fewest = std::max(plan.threads / plan.lanes, limits.span_line_bytes / call.size);
+    const int tile_rows = tile_rows_near(call, std::max<int64_t>(wanted_rows, fewest));
+    if (tile_rows < rows.inner) plan.tile_rows = tile_rows;
+  }
   plan.shared_bytes = SpanGeometry(rows, plan).layout.bytes;
-  return plan;
+  return plan.shared_bytes <= call.shared_bytes_for(limits.fewest_span_blocks) ? plan : refusal(kTooWide);
 }
 
 Plan choose_span(const Call& call) {

@@ -22,6 +22,10 @@ struct Thresholds {
   int walked_span_bytes = 8 * kKB;
   // On each multiprocessor, before a block's run grows to that size.
   int span_blocks = 4;
+  // That a multiprocessor must have room for.
+  int fewest_span_blocks = 2;
+  // The shortest line of a tile.
+  int span_line_bytes = 256;
   // A thread's entries of a row that it does not hold in registers.
   int span_entries = 64;
   // Under this many packs, a ragged row would leave too many of a warp's lanes without one.

@@ -86,10 +86,8 @@ struct TileGeometry {
   }
 
  private:
-  static constexpr int kLargestPack = 8;
-
   void cut_across(const Rows& rows, const Plan& plan) {
-    const int lane_entries = plan.lanes * plan.pack * plan.turns;
+    const int lane_entries = plan.lanes * plan.pack;
     const int most_skew = plan.pack - std::gcd<int64_t>(rows.inner, plan.pack);
     is_one_run = most_skew > 0 && lane_entries % rows.inner == 0;
     if (is_one_run) folded_lines = lane_entries / rows.inner;

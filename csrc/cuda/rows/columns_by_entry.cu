@@ -2,7 +2,7 @@
 //
 // Memory still moves in packs: the block copies a round of its tile's lines to shared memory, and
 // copies the outputs back. In between, the threads (x, any y) share row x, and read its entries one
-// by one. A tile of very short rows has several for each thread, which take turns.
+// by one.
 #include "cuda/device/spaced_entries.cuh"
 #include "cuda/device/tile_merge.cuh"
 #include "cuda/rows/tile_copy.cuh"
@@ -20,13 +20,20 @@ struct TileReader {
   const Sharing& sharing;
   const TileGeometry& geometry;
   const TilePlace& tile;
-  const int across;  // This thread's row in the tile. Past the last row, it only helps to copy.
-  const bool is_first_turn, is_last_turn;
+  const int across = threadIdx.x;  // Past the tile's last row, a thread only helps to copy.
   bool holds_last_round = false;
 
   __device__ const Rows& rows() const { return Format::rows(params); }
   __device__ int64_t row() const {
     return tile.outer * rows().inner + tile.first_across + min(across, tile.rows - 1);
+  }
+
+  // The lines of a tile that is as wide as the slab follow each other, as one run.
+  __device__ __forceinline__ Copy copy_of(int64_t first_line, int lines) const {
+    const bool is_one_run = geometry.tiles_across == 1;
+    return {rows(), geometry.layout, geometry.pitch,
+            (tile.outer * rows().width + first_line) * rows().inner + tile.first_across,
+            is_one_run ? lines > 0 : lines, is_one_run ? lines * tile.rows : tile.rows};
   }
 
   // Writing goes backwards: the last round is still on the chip, and those before it are the
@@ -40,16 +47,14 @@ struct TileReader {
       const int round = kPass == Pass::kWrite ? geometry.rounds - 1 - done : done;
       const int64_t offset = int64_t{round} * geometry.round_lines;
       const int lines = max(min(tile.lines - offset, int64_t{geometry.round_lines}), int64_t{0});
-      const Copy copy(rows(), geometry, tile, tile.first_line + offset, lines);
-      if (is_first_turn && !(holds_last_round && done == 0)) {
+      const Copy copy = copy_of(tile.first_line + offset, lines);
+      if (!(holds_last_round && done == 0)) {
         if (done > 0) __syncthreads();
         copy.start_fill();
       }
       const Row<Op, Format> options(params, row(), tile.first_line + offset);
-      if (is_first_turn) {
-        wait_for_copies();
-        __syncthreads();
-      }
+      wait_for_copies();
+      __syncthreads();
       if (takes_sums<Op>(kPass) && done > 0) {
         stretches.add(own, done == 1);
         own = start;
@@ -58,7 +63,7 @@ struct TileReader {
         const SpacedEntries<Op, Format> entries{copy.shared() + across, geometry.pitch};
         walk_entries<kPass>(own, options, entries, lines, threadIdx.y, blockDim.y, visit);
       }
-      if (kPass == Pass::kWrite && is_last_turn && rows().phase != Phase::kSummarise) {
+      if (kPass == Pass::kWrite && rows().phase != Phase::kSummarise) {
         __syncthreads();
         copy.write_back();
       }
@@ -87,14 +92,9 @@ __global__ void __launch_bounds__(kMaxTileThreads, 4)
                             const __grid_constant__ TileGeometry geometry) {
   const Rows& rows = Format::rows(params);
   const TilePlace tile = geometry.place_of(rows, own_item(rows.phase));
-#pragma unroll 1
-  for (int first = 0; first < tile.rows; first += blockDim.x) {
-    const int across = first + threadIdx.x;
-    TileReader<Op, Format> reader{
-        params, sharing, geometry, tile, across, first == 0, first + blockDim.x >= tile.rows};
-    run_phase<Op, Format, Duties::kAnyPhase>(rows, reader.row(), reader);
-    TileMerge<Op>(geometry).end_item();
-  }
+  TileReader<Op, Format> reader{params, sharing, geometry, tile};
+  run_phase<Op, Format, Duties::kAnyPhase>(rows, reader.row(), reader);
+  TileMerge<Op>(geometry).end_item();
 }
 
 }  // namespace

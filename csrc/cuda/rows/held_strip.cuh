@@ -41,13 +41,17 @@ class HeldStrip : Strip<Op, Format> {
 
   // A pack that is only partly in the tile is copied whole, unless the array ends within it.
   __device__ __forceinline__ void start_fill() {
-    int line = threadIdx.y;
-    auto from = this->place(line), to = slot(line);
-    const Rows& rows = from.rows;
+    const Rows& rows = shared_.rows;
     const char* end = static_cast<char*>(rows.inputs[0].data) + rows.count() * rows.width * kSize;
+    int whole_lines = this->lines_;
+    while (whole_lines > 0 && this->place(whole_lines - 1).inputs[0] + kPackBytes > end) {
+      --whole_lines;
+    }
+    int line = threadIdx.y;
+    auto from = this->place(line).template pinned<false>(), to = slot(line).template pinned<true>();
     const int64_t step = blockDim.y * this->line_step_;
 #pragma unroll 1
-    for (; line < this->lines_ && from.inputs[0] + kPackBytes <= end; line += blockDim.y) {
+    for (; line < whole_lines; line += blockDim.y) {
       to.start_fill(from);
       from.advance(step);
       to.advance(blockDim.y * blockDim.x * N);

@@ -11,20 +11,23 @@ namespace {
 // Who may share a row. A plain kernel is so short that it pays to know this at compile time.
 enum class Scope { kBlock, kCluster, kEither };
 
+constexpr int kMaxThreeSlotThreads = 256;
+
 // Blocks of the largest size that a multiprocessor must have registers for, or 0 to leave them to
 // the compiler. These give 64 registers to masked 16-bit entries, 80 with either a bias or wider
-// entries, and 128 with both or to an op that is not light. With fewer, they spill.
-template <class Op, class Format>
+// entries, and 128 with both or to an op that is not light. With fewer, they spill. Three plain
+// slots get 48, where the compiler would take as many as for four.
+template <class Op, class Format, int kSlots>
 constexpr int kResidentBlocks =
-    !Format::kHasOptions                                               ? 0
+    !Format::kHasOptions ? (kSlots == 3 ? 5 : 0)
     : is_light(kFacts<Op>) && Format::kHasBias == (Format::kPack == 8) ? 3
                                                                        : 2;
 
 // Threads along x share a row, and along y take different ones.
 template <class Op, class Format, int kSlots, Scope kScope>
-__global__ void __launch_bounds__(max_register_threads(Format::kVariant, kFacts<Op>, Format::kPack,
+__global__ void __launch_bounds__(kSlots == 3 ? kMaxThreeSlotThreads : max_register_threads(Format::kVariant, kFacts<Op>, Format::kPack,
                                                        kScope == Scope::kCluster),
-                                  kResidentBlocks<Op, Format>)
+                                  kResidentBlocks<Op, Format, kSlots>)
     in_registers_kernel(const __grid_constant__ typename Format::Params params, int granule,
                         Sharing sharing, int part_packs, int rows_ahead) {
   constexpr int N = Format::kPack;
@@ -65,6 +68,9 @@ auto instance_for(const Plan& plan) {
     return in_registers_kernel<Op, Format, kMostSlots, Scope::kEither>;
   } else {
     // Fewer slots take fewer registers.
+    if constexpr (Format::kPack == 8 && is_light(kFacts<Op>)) {
+      if (plan.parts == 1 && plan.slots == 3 && plan.threads <= kMaxThreeSlotThreads) return in_registers_kernel<Op, Format, 3, Scope::kBlock>;
+    }
     return plan.parts > 1    ? in_registers_kernel<Op, Format, kMostSlots, Scope::kCluster>
            : plan.slots == 1 ? in_registers_kernel<Op, Format, 1, Scope::kBlock>
            : plan.slots == 2 ? in_registers_kernel<Op, Format, 2, Scope::kBlock>

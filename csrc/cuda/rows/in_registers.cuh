@@ -31,6 +31,17 @@ struct Held {
   Pack<Op, B::kEntries> pack;
 };
 
+template <class Op, class Format>
+__device__ __forceinline__ InputBits<1> neutral_bits() {
+  InputBits<1> bits;
+  for_each_index<kInputCount<Op>>([&](int input) {
+    float entries[Format::kPack];
+    for_each_index<Format::kPack>([&](int i) { entries[i] = neutral_input<Op>(input); });
+    bits.of[input][0] = encode<Format::kPack>(entries, Format::dtype({}));
+  });
+  return bits;
+}
+
 struct RowIsWhole {
   template <class S>
   __device__ S operator()(const S& summary) const {
@@ -62,10 +73,13 @@ __device__ __forceinline__ void run_in_registers(const typename Format::Params& 
       (streams + (share.first + lane * N) * share.step).template pinned<kInSharedMemory>();
   Held<Op, Packs> held[kBatches];
   Held<Op, Batch<1>> loose[kLoose > 0 ? kLoose : 1];
-  const auto for_each_batch = [&](auto visit) {
+  // An empty slot works on entries that count for nothing, where the op has such. If it were
+  // skipped, the compiler would keep each step's values in registers of their own.
+  constexpr bool kPadsSlots = !kHasRowData<Op, Format>;
+  const auto for_each_batch = [&](bool with_empty_slots, auto visit) {
     for_each_index<kBatches>([&](int i) {
       const int index = lane + i * lanes;
-      if (Packs::kSlots == 1 && i >= kSureSlots && index >= share.packs) return;
+      if (Packs::kSlots == 1 && !with_empty_slots && i >= kSureSlots && index >= share.packs) return;
       visit(held[i], first + i * (lanes * N * share.step),
             Packs::of(share.first, index, lanes, share.packs));
     });
@@ -79,17 +93,20 @@ __device__ __forceinline__ void run_in_registers(const typename Format::Params& 
     }
   };
 
-  for_each_batch(
+  if constexpr (kPadsSlots) {
+    for_each_index<kBatches>([&](int i) { held[i].bits = neutral_bits<Op, Format>(); });
+  }
+  for_each_batch(false,
       [&](auto& own, const auto& place, const auto& batch) { row.load(place, batch, own.bits); });
   auto own_summary = SummaryOf<Op>::start(given);
-  for_each_batch([&](auto& own, const auto& place, const auto& batch) {
+  for_each_batch(kPadsSlots, [&](auto& own, const auto& place, const auto& batch) {
     const unsigned keep = row.kept(batch);
     place.unpack(batch, own.bits, own.pack);
     row.complete(own.pack, batch, own.bits, keep);
     own.pack.cover(own_summary);
   });
   own_summary.clamp();
-  for_each_batch([&](auto& own, const auto&, const auto&) { own.pack.add_to(own_summary, given); });
+  for_each_batch(kPadsSlots, [&](auto& own, const auto&, const auto&) { own.pack.add_to(own_summary, given); });
 
   const auto summary =
       merge_parts(kInSharedMemory ? merge_lanes(own_summary, lanes) : merge_team(own_summary));
@@ -100,7 +117,13 @@ __device__ __forceinline__ void run_in_registers(const typename Format::Params& 
   if (kTeam == Team::kFromShared) __syncwarp();
   if (!share.writes) return;
   const Finisher<Op> finisher(summary, own_summary, given);
-  for_each_batch([&](auto& own, const auto& place, const auto& batch) {
+  for_each_batch(false, [&](auto& own, const auto& place, const auto& batch) {
+    // Two 16-bit inputs take half the registers if they wait as bits, and are decoded again.
+    if constexpr (Format::kHasPlainPairs && kInputCount<Op> > 1 && kSlots > 2) {
+      for_each_index<kInputCount<Op>>([&](int i) { forget_origin(own.bits.of[i][0]); });
+      place.unpack(batch, own.bits, own.pack);
+      row.complete(own.pack, batch, own.bits, own.pack.keep);
+    }
     place.write_weighed(batch, own.pack, finisher);
   });
 }

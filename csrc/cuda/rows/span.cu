@@ -1,25 +1,15 @@
-// The span schedule, for rows too narrow to align. A block copies one run of memory that holds many
-// whole rows, works on them in shared memory an entry at a time, and copies the run back.
+// The span schedule, for rows too narrow to align. A block copies the memory of many whole rows,
+// works on them in shared memory an entry at a time, and copies it back.
 #include "cuda/device/spaced_entries.cuh"
+#include "cuda/plan/span_geometry.h"
 #include "cuda/rows/in_registers.cuh"
 #include "cuda/rows/launch.cuh"
+#include "cuda/rows/tile_copy.cuh"
 
 namespace jax_softmax::cuda {
 namespace {
 
 constexpr int kTinyWidth = 7;
-
-// Calls whole(to, from) for the 16-byte pieces of a run. Only the array's last run has a rest.
-template <class Whole>
-__device__ __forceinline__ void copy_run(char* to, const char* from, int bytes, Whole whole) {
-  const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
-  const int whole_bytes = bytes & -kPackBytes;
-#pragma unroll 2
-  for (int i = thread * kPackBytes; i < whole_bytes; i += threads * kPackBytes) {
-    whole(to + i, from + i);
-  }
-  if (const int i = whole_bytes + thread; i < bytes) to[i] = from[i];
-}
 
 // A thread takes several rows in turn, and would wait for memory at the start of each.
 template <class Op>
@@ -39,26 +29,27 @@ __device__ __forceinline__ void prefetch_row_data(const Rows& rows, int64_t firs
 // A block's rows in shared memory. Threads along x share a row, and along y take different ones.
 template <class Op, class Format>
 struct SpanRows {
+  const SpanGeometry& geometry;
   Streams<Op, Format> shared;
   int64_t first_row;
   int count, spread;
-  Divisor by_inner;
+
+  __device__ __forceinline__ Streams<Op, Format> start_of(unsigned row) const {
+    return shared +
+           (row * geometry.row_step + __umulhi(row, geometry.slabs_per_row) * geometry.slab_gap);
+  }
 
   // Calls visit(row's number, its first entry, exists). A row past the last repeats the last, so
   // that its threads can keep their warp company.
   template <class Visit>
   __device__ __forceinline__ void for_each(Visit visit) const {
-    const unsigned width = shared.rows.width, inner = shared.rows.inner;
     const int place_in_warp = threadIdx.y & (kWarpSize / blockDim.x - 1);
     const int step = spread > 1 ? 1 : blockDim.y;
     int wanted = threadIdx.y * spread;
 #pragma unroll 1
     for (int done = threadIdx.y - place_in_warp; done < count; done += blockDim.y, wanted += step) {
       const unsigned row = min(wanted, count - 1);
-      unsigned start = row * width;
-      if (inner > 1)
-        start = static_cast<unsigned>(by_inner.divide(row)) * (width - 1) * inner + row;
-      visit(first_row + row, shared + start, wanted < count);
+      visit(first_row + row, start_of(row), wanted < count);
     }
   }
 };
@@ -72,7 +63,7 @@ __device__ __forceinline__ void hold_rows(const SpanRows<Op, Format>& span, int 
   }
   const Rows& rows = span.shared.rows;
   span.for_each([&](int64_t row, const Streams<Op, Format>& start, bool exists) {
-    RowShare share{static_cast<unsigned>(rows.inner), 0, static_cast<int>(rows.width)};
+    RowShare share{static_cast<unsigned>(span.geometry.pitch), 0, static_cast<int>(rows.width)};
     share.writes = exists;
     run_in_registers<kFewer, kSlots, 0, Team::kFromShared>(rows, row, start, share);
   });
@@ -80,16 +71,16 @@ __device__ __forceinline__ void hold_rows(const SpanRows<Op, Format>& span, int 
 
 // On the narrowest rows, deciding anything at run time would cost more than the arithmetic.
 template <int kWidth, class Op, class Format>
-__device__ __forceinline__ bool hold_tiny_rows(const Rows& rows, const Streams<Op, Format>& shared,
-                                               int count) {
+__device__ __forceinline__ bool hold_tiny_rows(const SpanRows<Op, Format>& span) {
   if constexpr (kWidth > kTinyWidth) {
     return false;
   } else {
-    if (rows.width != kWidth) return hold_tiny_rows<kWidth + 1>(rows, shared, count);
+    const Rows& rows = span.shared.rows;
+    if (rows.width != kWidth) return hold_tiny_rows<kWidth + 1>(span);
+    const RowShare share{static_cast<unsigned>(span.geometry.pitch), 0, kWidth};
 #pragma unroll 2
-    for (int row = threadIdx.y; row < count; row += blockDim.y) {
-      run_in_registers<kWidth, kWidth, 0, Team::kOneThread>(rows, 0, shared + row * kWidth,
-                                                            {1, 0, kWidth});
+    for (int row = threadIdx.y; row < span.count; row += blockDim.y) {
+      run_in_registers<kWidth, kWidth, 0, Team::kOneThread>(rows, 0, span.start_of(row), share);
     }
     return true;
   }
@@ -119,47 +110,40 @@ struct SpanReader {
 
 template <class Op, class Format>
 __global__ void __launch_bounds__(kMaxSpanThreads, 4)
-    span_kernel(const __grid_constant__ typename Format::Params params, SpanGeometry span,
-                Divisor by_inner, int slots) {
+    span_kernel(const __grid_constant__ typename Format::Params params,
+                const __grid_constant__ SpanGeometry span, int slots) {
   const Rows& rows = Format::rows(params);
-  const int64_t first_slab = int64_t{blockIdx.x} * span.slabs;
-  const int slabs = min(rows.outer - first_slab, int64_t{span.slabs});
-  const int entries = slabs * span.slab_size;
-  const auto global = Streams<Op, Format>::at(rows, first_slab);
-  const auto shared = Streams<Op, Format>::in_shared_memory(rows, span.layout);
+  const unsigned group = span.by_tiles_across.divide(blockIdx.x);
+  const int64_t first_slab = int64_t{group} * span.slabs;
+  const int64_t first_across = (blockIdx.x - group * span.tiles_across) * span.tile_rows;
+  const int slabs = min(rows.outer - first_slab, int64_t{span.slabs}), width = rows.width;
+  const int count = slabs * static_cast<int>(min(rows.inner - first_across, int64_t{span.tile_rows}));
+  const int64_t first_row = first_slab * rows.inner + first_across;
+  const bool is_tile = span.tiles_across > 1;
+  const TileCopy<Op, Format> copy(rows, span.layout, span.pitch,
+                                  first_slab * rows.inner * width + first_across,
+                                  is_tile ? width : 1, is_tile ? count : count * width);
 
-  for_each_index<kInputCount<Op>>([&](int i) {
-    copy_run(shared.inputs[i], global.inputs[i], entries * global.size(rows.inputs[i]),
-             [](char* to, const char* from) { start_copy(to, from); });
-  });
-  if constexpr (Format::kPack > 1) {
-    prefetch_row_data<Op>(rows, first_slab * rows.inner, slabs * rows.inner);
-  }
+  copy.start_fill();
+  if constexpr (Format::kPack > 1) prefetch_row_data<Op>(rows, first_row, count);
   wait_for_copies();
   __syncthreads();
 
-  const SpanRows<Op, Format> own_rows{shared, first_slab * rows.inner,
-                                      slabs * static_cast<int>(rows.inner),
-                                      slabs == span.slabs ? span.spread : 1, by_inner};
+  const SpanRows<Op, Format> own_rows{span, copy.shared(), first_row, count,
+                                      slabs == span.slabs ? span.spread : 1};
   if constexpr (Format::kPack > 1) {
     own_rows.for_each([&](int64_t row, const Streams<Op, Format>& start, bool exists) {
       SpanReader<Op, Format> reader{
-          {params, row}, {start, static_cast<int>(rows.inner)}, row, exists};
+          {params, row}, {start, span.pitch}, row, exists};
       run_phase<Op, Format, Duties::kAnyPhase>(rows, row, reader);
     });
     if (rows.phase == Phase::kSummarise) return;
-  } else if (blockDim.x > 1 || rows.inner > 1 || !hold_tiny_rows<2>(rows, shared, own_rows.count)) {
+  } else if (blockDim.x > 1 || !hold_tiny_rows<2>(own_rows)) {
     hold_rows<0, 4, 8, 12, kSpanSlots>(own_rows, slots);
   }
 
   __syncthreads();
-  for_each_index<kOutputCount<Op>>([&](int i) {
-    if (!global.has_output(i)) return;
-    copy_run(global.outputs[i], shared.outputs[i], entries * global.size(rows.outputs[i]),
-             [](char* to, const char* from) {
-               *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(from);
-             });
-  });
+  copy.write_back();
 }
 
 }  // namespace
@@ -168,11 +152,11 @@ cudaError_t launch_span(const Launch& launch) {
   const Rows& rows = launch.problem.rows;
   const Plan& plan = launch.plan;
   const SpanGeometry span(rows, plan);
-  const Grid grid{ceil_div<int64_t>(rows.outer, plan.slabs),
+  const Grid grid{ceil_div<int64_t>(rows.outer, plan.slabs) * span.tiles_across,
                   dim3(plan.lanes, plan.threads / plan.lanes), plan.shared_bytes};
   const auto start = [&](auto op, auto format) {
     return enqueue(span_kernel<decltype(op), decltype(format)>, grid, launch.stream,
-                   format.params(launch.problem), span, Divisor(rows.inner), plan.slots);
+                   format.params(launch.problem), span, plan.slots);
   };
   return plan.pack == 1 ? visit_instance<Family::kBare, 1>(launch, start)
                         : visit_instance<Family::kByEntry, 4>(launch, start);

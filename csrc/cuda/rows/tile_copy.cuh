@@ -1,10 +1,8 @@
-// Moves some lines of a tile between global and shared memory in packs of 16 bytes, though the
-// lines start anywhere. Each lies in shared memory as far from a 16-byte boundary as it does in the
-// array, which is why TileGeometry's pitch follows `inner`.
+// Moves runs of entries between global and shared memory in packs of 16 bytes, though the runs
+// start anywhere. Each lies in shared memory as far from a 16-byte boundary as it does in the array.
 #pragma once
 
 #include "cuda/device/streams.cuh"
-#include "cuda/plan/tile_geometry.h"
 
 namespace jax_softmax::cuda {
 
@@ -15,107 +13,126 @@ struct Runs {
   int64_t global_step;
   int shared, shared_step;  // The same in the block's shared memory.
   int count, bytes;
-  int entry_size;
 
-  // Reads the whole packs that a run touches. What they hold of other tiles is never looked at.
-  static __device__ __noinline__ void start_fill(Runs runs, const char* array_end) {
-    runs.for_each_pack([&](const char* from, char* to, int, int) {
-      if (from + kPackBytes <= array_end) return start_copy(to, from);
-#pragma unroll 1
-      for (int i = 0; from + i < array_end; i += 2) {
-        *reinterpret_cast<uint16_t*>(to + i) = *reinterpret_cast<const uint16_t*>(from + i);
-      }
-    });
+  // Reads the whole packs that a run touches, if the array has them. What they hold of other runs
+  // is never looked at.
+  static __device__ __noinline__ void start_fill(Runs runs, bool may_read_on) {
+    runs.for_each_pack(may_read_on, [](const char* from, char* to) { start_copy(to, from); });
+    if (!may_read_on) runs.for_each_edge([](const uint16_t& from, uint16_t& to) { to = from; });
   }
 
   // Writes only the runs' own entries.
   static __device__ __noinline__ void write_back(Runs runs) {
-    runs.for_each_pack([&](char* to, const char* from, int begin, int end) {
-      store_between(to, *reinterpret_cast<const uint4*>(from), runs.entry_size, begin, end);
+    runs.for_each_pack(false, [](char* to, const char* from) {
+      __stwb(reinterpret_cast<uint4*>(to), *reinterpret_cast<const uint4*>(from));
     });
+    runs.for_each_edge([](uint16_t& to, const uint16_t& from) { to = from; });
   }
 
  private:
-  // Calls visit(global, shared, begin, end) with a pack's two places, and the bytes of the pack at
-  // which its run begins and ends.
+  static __device__ int thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
+  static __device__ int threads() { return blockDim.x * blockDim.y; }
+
+  // Exact for numbers as small as a block's threads, and far shorter than an integer division.
+  static __device__ int quotient(int dividend, int divisor) {
+    return (dividend + 0.5f) * Math::reciprocal(divisor);
+  }
+
+  // Calls visit(global, shared) for the packs within a run, or for all those that it touches.
   template <class Visit>
-  __device__ __forceinline__ void for_each_pack(Visit visit) const {
-    const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
-    const int first_skew = shared & (kPackBytes - 1);
-    const int most_skew =
-        shared_step % kPackBytes && count > 1 ? kPackBytes - entry_size : first_skew;
-    // A run has `sharers` threads, and the threads left over stay idle.
-    const int packs = ceil_div(most_skew + bytes, kPackBytes);
-    const int sharers = min(packs, threads), runs_at_once = threads / sharers;
-    const int first_run = thread / sharers, first_pack = thread - first_run * sharers;
-    if (first_run >= runs_at_once) return;
+  __device__ __forceinline__ void for_each_pack(bool with_edges, Visit visit) const {
+    const int margin = with_edges ? kPackBytes - 1 : 0, last = bytes + margin - kPackBytes;
+    const bool is_skewed = (shared | shared_step) % kPackBytes;
+    const int packs = (bytes + margin + (is_skewed ? margin : 0)) / unsigned{kPackBytes};
+    // A run has a team of threads, and the threads left over stay idle.
+    const int lanes = min(max(packs, 1), threads()), teams = quotient(threads(), lanes);
+    const int team = quotient(thread(), lanes), own = (thread() - team * lanes) * kPackBytes;
+    if (team >= teams) return;
+    __builtin_assume(__isGlobal(global));
+    char* run_start = global + team * global_step;
+    const int end = shared + count * shared_step;
+#pragma unroll 1
+    for (int start = shared + team * shared_step; start < end;
+         start += teams * shared_step, run_start += teams * global_step) {
+#pragma unroll 1
+      for (int offset = (margin - start & kPackBytes - 1) + own - margin; offset <= last;
+           offset += lanes * kPackBytes) {
+        visit(run_start + offset, dynamic_shared_memory() + start + offset);
+      }
+    }
+  }
+
+  // The same for each two bytes that a run has before and after its whole packs.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_edge(Visit visit) const {
+    if ((shared | shared_step | bytes) % kPackBytes == 0) return;
     __builtin_assume(__isGlobal(global));
 #pragma unroll 1
-    for (int pack = first_pack; pack < packs; pack += sharers) {
-#pragma unroll 1
-      for (int run = first_run; run < count; run += runs_at_once) {
-        const int start = shared + run * shared_step;
-        const int offset = pack * kPackBytes - (start & (kPackBytes - 1));
-        if (offset >= bytes) continue;
-        visit(global + run * global_step + offset, dynamic_shared_memory() + start + offset,
-              -offset, bytes - offset);
+    for (int item = thread(); item < count * kPackBytes; item += threads()) {
+      const int run = item / unsigned{kPackBytes}, start = shared + run * shared_step;
+      const int head = -start & kPackBytes - 1, place = item * 2 & kPackBytes - 1;
+      const bool is_tail = item & kPackBytes / 2;
+      const int offset = is_tail ? head + (max(bytes - head, 0) & -kPackBytes) + place : place;
+      if (offset < bytes && (is_tail || offset < head)) {
+        visit(*reinterpret_cast<uint16_t*>(global + run * global_step + offset),
+              *reinterpret_cast<uint16_t*>(dynamic_shared_memory() + start + offset));
       }
     }
   }
 };
 
+// The same runs of each of an op's arrays. There is one from entry `first` on, or else one in each
+// of several lines. Those lie `pitch` entries apart in shared memory, which must keep their skew.
 template <class Op, class Format>
 class TileCopy {
  public:
   using Place = Streams<Op, Format>;
 
-  __device__ __forceinline__ TileCopy(const Rows& rows, const TileGeometry& geometry,
-                                      const TilePlace& tile, int64_t first_line, int lines)
+  __device__ __forceinline__ TileCopy(const Rows& rows, const SharedArrays& layout, int pitch,
+                                      int64_t first, int runs, int run_entries)
       : rows_(rows),
-        geometry_(geometry),
-        first_((tile.outer * rows.width + first_line) * rows.inner + tile.first_across),
-        // The lines of a tile that is as wide as the slab follow each other, as one run.
-        runs_(geometry.tiles_across == 1 ? lines > 0 : lines),
-        run_entries_(geometry.tiles_across == 1 ? lines * tile.rows : tile.rows) {}
+        layout_(layout),
+        pitch_(pitch),
+        first_(first),
+        runs_(runs),
+        run_entries_(run_entries) {}
 
-  // The first entry of the first line, in shared memory.
+  // The first entry of the first run, in shared memory.
   __device__ __forceinline__ Place shared() const {
-    return Place::in_shared_memory(rows_, geometry_.layout) + skew();
+    return Place::in_shared_memory(rows_, layout_) + skew();
   }
 
   __device__ __forceinline__ void start_fill() const {
-    for_each_index<kInputCount<Op>>([&](int i) {
-      const Array& array = rows_.inputs[i];
-      Runs::start_fill(
-          runs_of(array, geometry_.layout.inputs[i]),
-          static_cast<char*>(array.data) + rows_.count() * rows_.width * Place::size(array));
-    });
+    const int64_t end = first_ + (runs_ - 1) * rows_.inner + run_entries_;
+    const bool may_read_on = end + kLargestPack <= rows_.count() * rows_.width;
+    for_each_index<kInputCount<Op>>(
+        [&](int i) { Runs::start_fill(runs_of(rows_.inputs[i], layout_.inputs[i]), may_read_on); });
   }
 
   __device__ __forceinline__ void write_back() const {
     for_each_index<kOutputCount<Op>>([&](int i) {
       const Array& array = rows_.outputs[i];
-      if (array.data) Runs::write_back(runs_of(array, geometry_.layout.outputs[i]));
+      if (array.data) Runs::write_back(runs_of(array, layout_.outputs[i]));
     });
   }
 
  private:
-  __device__ int skew() const { return static_cast<int>(first_) & 7; }
+  __device__ int skew() const { return static_cast<int>(first_) & kLargestPack - 1; }
 
   __device__ __forceinline__ Runs runs_of(const Array& array, int shared) const {
     const int size = Place::size(array);
     return {static_cast<char*>(array.data) + first_ * size,
             rows_.inner * size,
             shared + skew() * size,
-            geometry_.pitch * size,
+            runs_ > 1 ? pitch_ * size : kPackBytes,
             runs_,
-            run_entries_ * size,
-            size};
+            run_entries_ * size};
   }
 
   const Rows& rows_;
-  const TileGeometry& geometry_;
-  const int64_t first_;  // Entries from the array's start.
+  const SharedArrays& layout_;
+  const int pitch_;
+  const int64_t first_;
   const int runs_, run_entries_;
 };
 
