@@ -134,24 +134,46 @@ __device__ __forceinline__ S merged(Get get) {
   return joint;
 }
 
-// The table holds `copies` runs of `rows` summaries. This merges them into the first run.
+// Merges `count` summaries that lie `step` apart.
 template <class S>
-__device__ __forceinline__ void merge_table(const SummaryTable<S>& table, int rows, int copies,
-                                            int thread, int threads) {
-  constexpr unsigned kAtOnce = 4;  // More would save barriers, but leave most threads idle.
-  __syncthreads();
-  while (copies > 1) {
-    const int kept = ceil_div<unsigned>(copies, kAtOnce), step = kept * rows, end = copies * rows;
+__device__ __forceinline__ S merged_down(const SummaryTable<S>& table, int step, int count) {
+  S joint = S::empty();
+  if constexpr (S::kPeaks > 0) {
+#pragma unroll 4
+    for (int i = 0; i < count; ++i) {
+      const S each = table.get(i * step);
+      for_each_index<S::kPeaks>([&](int peak) { joint[peak] = fmaxf(joint[peak], each[peak]); });
+    }
+  }
+#pragma unroll 4
+  for (int i = 0; i < count; ++i) {
+    S each = table.get(i * step);
+    each.move_to(joint);
+    joint.add_sums(each);
+  }
+  return joint;
+}
+
+// The table holds `copies` runs of `rows` summaries, `pitch` apart. This merges them into the first
+// run, where row i is the work of thread i % threads. The others need a barrier to see it.
+//
+// A thread takes many copies, though that leaves threads idle: they cost no instructions, while
+// each further round does.
+template <class S>
+__device__ __forceinline__ void merge_table(const SummaryTable<S>& table, int rows, int pitch,
+                                            int copies, int thread, int threads) {
+  constexpr unsigned kAtOnce = 16;
+  do {
+    __syncthreads();
+    const int kept = ceil_div<unsigned>(copies, kAtOnce), step = kept * pitch, end = copies * pitch;
 #pragma unroll 1
-    for (int first = thread; first < step; first += threads) {
-      table.put(first, merged<kAtOnce, S>([&](int i) {
-                  return i == 0 || first + i * step < end ? table.get(first + i * step)
-                                                          : S::empty();
-                }));
+    for (int first = thread; first < step - pitch + rows; first += threads) {
+      int count = copies;
+      if (kept > 1) count = ceil_div<unsigned>(end - first, step);
+      table.put(first, merged_down(table.from(first), step, count));
     }
     copies = kept;
-    __syncthreads();
-  }
+  } while (copies > 1);
 }
 
 }  // namespace jax_softmax::cuda

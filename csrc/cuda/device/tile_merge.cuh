@@ -26,12 +26,14 @@ class TileMerge {
     return {reinterpret_cast<float*>(dynamic_shared_memory() + table_offset_), table_size_};
   }
 
-  // For the whole block, once the table holds `copies` runs of `run_size` summaries. The first run
-  // then holds those of the whole rows. One copy of this serves all of an op's kernels.
-  static __device__ __noinline__ void merge(TileMerge self, int run_size, int copies) {
+  // For the whole block, once the table holds `copies` runs of the tile's summaries, `pitch` apart.
+  // The first run then holds those of the whole rows. One copy of this serves all of an op's
+  // kernels.
+  static __device__ __noinline__ void merge(TileMerge self, int pitch, int copies) {
     const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
-    merge_table(self.table(), run_size, copies, thread, threads);
-    if (self.cluster_parts_) self.merge_parts(thread, threads);
+    merge_table(self.table(), self.tile_rows_, pitch, copies, thread, threads);
+    if (self.cluster_parts_) self.merge_parts(thread);
+    __syncthreads();
   }
 
   __device__ __forceinline__ void end_item() const {
@@ -43,22 +45,22 @@ class TileMerge {
     return ClusterExchange<Op>({table().words + table_size_ * S::kSize, tile_rows_});
   }
 
-  // The block has a thread for each row. Each fetches a few parts' summaries at a time.
-  __device__ __forceinline__ void merge_parts(int thread, int threads) const {
-    if (thread < tile_rows_) exchange().post(thread, table().get(thread));
+  // The block has a thread for each row, which fetches a few parts' summaries at a time.
+  __device__ __forceinline__ void merge_parts(int row) const {
+    constexpr int kAtOnce = 4;
+    if (row < tile_rows_) exchange().post(row, table().get(row));
     exchange().begin_fetching();
-    const int sharers = ceil_div(cluster_parts_, kPartsAtOnce);
+    if (row < tile_rows_) {
+      S joint = S::empty();
 #pragma unroll 1
-    for (int sharer = 0, place = thread; place < sharers * tile_rows_; place += threads) {
-      while ((sharer + 1) * tile_rows_ <= place) ++sharer;
-      table().put(place, merged<kPartsAtOnce, S>([&](int i) {
-                    const int part = sharer * kPartsAtOnce + i;
-                    return part < cluster_parts_
-                               ? exchange().fetch(place - sharer * tile_rows_, part)
-                               : S::empty();
-                  }));
+      for (int first = 0; first < cluster_parts_; first += kAtOnce) {
+        joint = merged<kAtOnce + 1, S>([&](int i) {
+          if (i == kAtOnce) return joint;
+          return first + i < cluster_parts_ ? exchange().fetch(row, first + i) : S::empty();
+        });
+      }
+      table().put(row, joint);
     }
-    merge_table(table(), tile_rows_, sharers, thread, threads);
     exchange().end_fetching();
   }
 

@@ -263,6 +263,22 @@ Plan choose_streamed_packs(const Call& call) {
   return alone;
 }
 
+// Aligned lines go by pack unless the slab is tiny. Other slabs go whole if they are small, and as
+// tiles if their rows are short.
+bool suits_span(const Call& call) {
+  const Rows& rows = call.rows;
+  const Thresholds& limits = call.limits;
+  const int64_t slab_size = rows.width * rows.inner;
+  const bool is_aligned = call.is_bare() ? aligned_lines(call) == 1 : may_stream_packs(call);
+  if (is_aligned) return slab_size * call.size < limits.smallest_slab;
+  if (!call.is_bare()) {
+    return slab_size * call.entry_bytes <= limits.span_bytes ||
+           rows.width * call.entry_bytes <= limits.longest_walked_tile;
+  }
+  return slab_size * call.entry_bytes <= limits.span_tile_bytes ||
+         rows.width <= (call.pack == 8 ? limits.longest_span_tile_16_bit : limits.longest_span_tile_32_bit);
+}
+
 }  // namespace
 
 Plan plan_columns(const Call& call, Schedule schedule) {
@@ -283,9 +299,7 @@ Plan plan_columns(const Call& call, Schedule schedule) {
 
 Plan choose_for_other_axis(const Call& call) {
   const Rows& rows = call.rows;
-  const bool by_pack = may_hold_packs(call, Schedule::kColumns) || may_stream_packs(call);
-  const bool is_small = rows.width * rows.inner * call.size < call.limits.smallest_slab;
-  if (!by_pack || is_small || rows.inner % kStreamedRows) {
+  if (suits_span(call)) {
     if (const Plan plan = plan_span(call); !plan.refusal) return plan;
   }
   if (may_stream_packs(call)) return choose_streamed_packs(call);

@@ -35,7 +35,7 @@ int lanes_in_warp(const Call& call) {
   const int slots = wanted == 2 ? std::min(3, slots_available(call)) : wanted;
   const int64_t for_packs = ceil_power_of_two(ceil_div<int64_t>(call.row_packs(), slots));
   // A single lane would read half a 32-byte sector at a time.
-  int64_t fewest = std::min<int64_t>(call.row_packs(), 2);
+  int64_t fewest = call.row_packs() < 6 || call.variant != Variant::kPlain ? std::min<int64_t>(call.row_packs(), 2) : 4;
   if (call.is_ragged()) {
     // The row has up to two packs' worth of loose entries.
     const int slots_if_few_lanes = ceil_div<int64_t>(call.row_packs(), call.pack);
@@ -64,8 +64,7 @@ bool has_few_rows(const Call& call) {
 // With options, registers save a second pass over them. That pays unless the first pass is cheap,
 // or the op keeps so much that a thread holds too few entries to pay for its set-up.
 bool gains_from_registers(const Call& call) {
-  if (call.variant == Variant::kMasked) return call.size == 2;
-  return is_light(call.op);
+  return call.variant == Variant::kMasked || is_light(call.op);
 }
 
 bool suits_block(const Call& call) {
@@ -86,16 +85,14 @@ bool suits_block_cluster(const Call& call, const Plan& plan) {
     // The more a second pass would cost, the larger the cluster that still pays.
     const Thresholds& limits = call.limits;
     const bool has_small_packs = call.pack * call.size < kPackBytes;
-    const int most_parts = has_small_packs || !is_light(call.op) ? limits.largest_small_gain_cluster
-                           : call.variant == Variant::kMasked    ? limits.portable_cluster
-                                                                 : kLargestCluster;
-    if (plan.parts <= most_parts) return true;
+    const bool gains_little = call.variant == Variant::kMasked
+                                  ? call.pack == 8 && !is_light(call.op)
+                                  : has_small_packs;
+    if (!gains_little || plan.parts <= limits.largest_small_gain_cluster) return true;
   }
   const int64_t threads = call.rows.outer * plan.parts * plan.threads;
-  const bool leaves_gpu_half_empty =
-      threads <= call.device.multiprocessors * call.device.threads_per_multiprocessor / 2;
-  return call.has_very_few_rows() ||
-         (plan.parts <= call.limits.portable_cluster && leaves_gpu_half_empty);
+  const int64_t chip = call.device.multiprocessors * call.device.threads_per_multiprocessor;
+  return call.has_very_few_rows() || threads <= chip * call.limits.block_cluster_eighths / 8;
 }
 
 }  // namespace
@@ -117,9 +114,13 @@ Plan plan_block(const Call& call) {
   };
   int lanes = lanes_with(slots_wanted(call));
   // Few large blocks would load and write in step, unless there are few rows anyway.
-  // With two inputs, the registers for more slots cost more than that.
-  if (lanes > call.limits.largest_busy_block && !has_few_rows(call) && call.op.inputs == 1) {
+  if (lanes > call.limits.largest_busy_block && !has_few_rows(call)) {
     lanes = lanes_with(slots_available(call));
+  }
+  // 16-bit entries leave no instructions to spare for empty slots, or for many warps' merges.
+  if (call.is_bare() && call.pack == 8 && slots_wanted(call) > 1 && !has_few_rows(call)) {
+    const bool takes_three = lanes_with(3) <= kMaxThreeSlotThreads && lanes_with(3) * 3 <= lanes_with(4) * 4;
+    lanes = lanes_with(takes_three ? 3 : 4);
   }
   return with_lanes(call, plan, std::clamp(lanes, 2 * kWarpSize, most_threads(call)));
 }
@@ -132,9 +133,7 @@ Plan plan_block_cluster(const Call& call) {
     return ceil_div<int64_t>(call.row_packs(), slots * threads);
   };
   const int64_t needed = parts_of(most_threads(call, true));
-  const int64_t quick_to_start =
-      call.has_very_few_rows() ? call.limits.quick_cluster : call.limits.portable_cluster;
-  const int64_t wanted = std::min(parts_of(call.limits.cluster_part_threads), quick_to_start);
+  const int64_t wanted = parts_of(call.limits.cluster_part_threads);
   plan.parts = call.parts_near(std::max(wanted, needed), Schedule::kBlockCluster);
   if (!plan.parts) return refusal(kNeedsSharing);
   if (plan.parts < needed) return refusal(kTooWide);

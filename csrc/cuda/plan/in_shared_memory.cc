@@ -15,17 +15,31 @@ int64_t part_bytes(const Call& call, int64_t parts) {
   return call.staged_bytes(call.part_packs(parts));
 }
 
+// The fewest parts of which a multiprocessor holds that many.
+int64_t parts_for_blocks(const Call& call, int blocks) {
+  int64_t parts = 1;
+  while (parts <= kLargestCluster && part_bytes(call, parts) > call.shared_bytes_for(blocks)) ++parts;
+  return parts;
+}
+
+int64_t parts_by_size(const Call& call) {
+  const Thresholds& limits = call.limits;
+  if (!is_arithmetic_heavy(call)) {
+    return ceil_div<int64_t>(call.row_bytes(), call.op.inputs == 1 ? limits.light_part_bytes : limits.part_bytes);
+  }
+  // Twice the blocks with half the threads wait less for each other, unless a tanh keeps them busy.
+  const int64_t small_parts = parts_for_blocks(call, 2 * limits.heavy_blocks);
+  const bool may_be_small = call.variant != Variant::kPlain && call.options.softcap == 0 && call.pack == 8;
+  return may_be_small && small_parts <= call.most_parts(Schedule::kCluster) ? small_parts : parts_for_blocks(call, limits.heavy_blocks);
+}
+
 int64_t cluster_parts(const Call& call) {
   const Thresholds& limits = call.limits;
   const int chip = call.device.multiprocessors;
-  const int most_bytes = is_arithmetic_heavy(call)
-                             ? call.shared_bytes_for(limits.heavy_blocks) - kKB
-                             : limits.part_bytes;
   // So many would give every multiprocessor a block or two.
   const int64_t to_fill_gpu =
       std::min(3 * chip / (2 * call.rows.outer), call.row_bytes() / limits.smallest_part);
-  const int64_t parts =
-      std::max(ceil_div<int64_t>(call.staged_bytes(call.row_packs()), most_bytes), to_fill_gpu);
+  const int64_t parts = std::max(parts_by_size(call), to_fill_gpu);
   if (parts <= limits.portable_cluster) return parts;
   // Few rows are done soonest if each block has a multiprocessor. Clusters cannot use all of them.
   const int64_t one_wave =
@@ -40,15 +54,24 @@ int64_t cluster_parts(const Call& call) {
 int staged_threads(const Call& call, const Plan& plan) {
   const Thresholds& limits = call.limits;
   const bool is_alone = call.rows.outer * plan.parts <= call.device.multiprocessors;
-  const int fewest_packs = is_alone                                      ? limits.packs_when_alone
-                           : is_arithmetic_heavy(call) && call.size == 2 ? limits.heavy_packs
-                                                                         : limits.usual_packs;
-  // Registers leave room for three blocks on a multiprocessor only with the usual threads.
-  const bool has_few_neighbours = is_alone || plan.shared_bytes > call.shared_bytes_for(3);
-  return std::clamp<int64_t>(
-      floor_power_of_two(call.part_packs(plan.parts) * call.op.inputs / fewest_packs),
-      is_alone ? limits.usual_threads : 2 * kWarpSize,
-      (has_few_neighbours ? 2 : 1) * limits.usual_threads);
+  const int64_t packs = call.part_packs(plan.parts) * call.op.inputs;
+  if (call.variant != Variant::kPlain && !is_alone) {
+    // A multiprocessor has registers for one block of the largest size, and its blocks share them.
+    int blocks = limits.heavy_blocks;
+    while (blocks > 1 && plan.shared_bytes > call.shared_bytes_for(blocks)) --blocks;
+    const int most = max_staged_threads(call.variant) / blocks;
+    if (blocks < limits.heavy_blocks) return most;
+    return std::clamp<int64_t>(floor_power_of_two(packs / limits.heavy_packs), 2 * kWarpSize, most);
+  }
+  const bool is_heavy = is_arithmetic_heavy(call);
+  const int fewest_packs = is_alone                     ? limits.packs_when_alone
+                           : is_heavy && call.size == 2 ? limits.heavy_packs
+                                                        : limits.usual_packs;
+  // Registers leave room for three heavy blocks on a multiprocessor only with the usual threads.
+  const bool has_few_neighbours = is_alone || plan.shared_bytes > call.shared_bytes_for(is_heavy ? 3 : 5);
+  return std::clamp<int64_t>(floor_power_of_two(packs / fewest_packs),
+                             is_alone ? limits.usual_threads : 2 * kWarpSize,
+                             (has_few_neighbours ? 2 : 1) * limits.usual_threads);
 }
 
 bool fits(const Plan& plan, int most_bytes) {

@@ -79,6 +79,7 @@ JS_INLINE constexpr int max_register_threads(Variant variant, OpFacts op, int pa
   }
   return is_light(op) && variant == Variant::kMasked && pack == 8 ? 512 : 256;
 }
+inline constexpr int kMaxThreeSlotThreads = 256;  // Plain 16-bit rows have such a kernel.
 // The packs that a thread can hold in registers, and the loose entries beside them.
 JS_INLINE constexpr int most_slots(Variant variant, OpFacts op, int pack) {
   if (variant == Variant::kPlain) return 4;
@@ -118,8 +119,6 @@ JS_INLINE constexpr int stream_slots(Variant variant, int inputs, int pack) {
 }
 
 inline constexpr int kMaxTileThreads = 256, kMaxHeldTileThreads = 512;
-// The summaries that a thread fetches from other blocks of a tile's cluster in one step.
-inline constexpr int kPartsAtOnce = 4;
 // Where a tile is streamed by pack: a thread's rows, and the most lines that its float32 sums take.
 inline constexpr int kStreamedRows = 4, kMostStreamedLines = 256;
 inline constexpr int kMaxMergeThreads = 512;

@@ -22,6 +22,7 @@ struct Loads {
 Loads loads_for(int64_t partitions, int64_t row_cells, bool is_small) {
   const int sharers =
       std::gcd(row_cells, std::min<int64_t>(ceil_power_of_two(partitions), is_small ? 8 : 4));
+  if (!is_small && (partitions == 3 || partitions == 9)) return {3, 1};
   if (partitions <= sharers) return {sharers, sharers};
   if (sharers == 1) return {3, 1};
   if (partitions == 5 || partitions == 6) return {6, 2};
@@ -47,9 +48,7 @@ MergePlan plan_merge(const MergeProblem& problem, const DeviceFacts& device) {
   const int64_t for_accuracy =
       ceil_power_of_two(std::min<int64_t>(in.count / 128, kMaxMergeThreads));
   plan.groups = std::max(for_speed, for_accuracy);
-  plan.cells = plan.groups > 1 ? std::min(kWarpSize, kMaxMergeThreads / plan.groups)
-               : cells >= 256 * device.multiprocessors ? 256
-                                                       : 128;
+  plan.cells = plan.groups > 1 ? std::min(kWarpSize, kMaxMergeThreads / plan.groups) : 128;
   // So many groups leave a block too few cells to share the weighing.
   plan.slots = sharers <= plan.cells ? slots : plan.cells;
   plan.sharers = std::min(sharers, plan.cells);

@@ -39,20 +39,21 @@ Plan plan_span(const Call& call) {
   plan.pack = is_held ? 1 : 4;
   const int most_entries = is_held ? kSpanSlots : limits.span_entries;
   if (rows.width > kWarpSize * most_entries) return refusal(kTooWide);
-  plan.threads = limits.narrow_threads;
   plan.lanes = ceil_power_of_two(ceil_div<int64_t>(rows.width, most_entries));
   plan.slots = ceil_div<int64_t>(rows.width, plan.lanes);
 
   const int64_t row_bytes = rows.width * call.entry_bytes, slab_bytes = rows.inner * row_bytes;
   const int64_t to_fill_gpu = rows.count() / (limits.span_blocks * call.device.multiprocessors);
-  const int run_bytes = is_held ? limits.span_bytes : limits.walked_span_bytes;
-  const int64_t wanted_rows = std::min(run_bytes / row_bytes, to_fill_gpu);
-  if (rows.inner == 1 || slab_bytes <= limits.span_bytes) {
-    plan.slabs = slabs_near(rows, plan, wanted_rows / rows.inner);
+  const auto rows_in = [&](int bytes) { return std::min(bytes / row_bytes, to_fill_gpu); };
+  const bool has_small_slabs = rows.inner == 1 || slab_bytes <= limits.span_bytes;
+  plan.threads = is_held && has_small_slabs ? limits.held_span_threads : limits.narrow_threads;
+  if (rows.inner == 1 || slab_bytes <= limits.span_tile_bytes) {
+    const int run_bytes = is_held ? limits.span_bytes : limits.walked_span_bytes;
+    plan.slabs = slabs_near(rows, plan, rows_in(run_bytes) / rows.inner);
   } else {
     plan.slabs = 1;
-    const int fewest = std::max(plan.threads / plan.lanes, limits.span_line_bytes / call.size);
-    const int tile_rows = tile_rows_near(call, std::max<int64_t>(wanted_rows, fewest));
+    const int fewest = plan.threads / plan.lanes;
+    const int tile_rows = tile_rows_near(call, std::max<int64_t>(rows_in(limits.span_tile_bytes), fewest));
     if (tile_rows < rows.inner) plan.tile_rows = tile_rows;
   }
   plan.shared_bytes = SpanGeometry(rows, plan).layout.bytes;
@@ -61,11 +62,14 @@ Plan plan_span(const Call& call) {
 
 Plan choose_span(const Call& call) {
   const Thresholds& limits = call.limits;
-  const int fewest_packs = call.in(Family::kByEntry).variant != Variant::kPlain && !call.is_bare()
-                               ? limits.fewest_ragged_packs_with_options
-                           : call.pack == 8 ? limits.fewest_ragged_packs_16_bit
-                                            : limits.fewest_ragged_packs_32_bit;
-  return call.is_ragged() && call.row_packs() < fewest_packs ? plan_span(call) : refusal(kTooWide);
+  const bool has_options = call.in(Family::kByEntry).variant != Variant::kPlain && !call.is_bare();
+  const int fewest_packs = has_options           ? limits.fewest_ragged_packs_with_options
+                           : call.pack == 8 && (call.op.inputs == 1 || !call.is_bare()) ? limits.fewest_ragged_packs_16_bit
+                                                   : limits.fewest_ragged_packs_32_bit;
+  // Two lanes would each take a whole merge for a pack and a half.
+  const bool is_awkward = call.is_bare() && call.entry_bytes == 2 && call.row_packs() == 3;
+  const bool suits = is_awkward || (call.is_ragged() && call.row_packs() < fewest_packs);
+  return suits ? plan_span(call) : refusal(kTooWide);
 }
 
 }  // namespace jax_softmax::cuda

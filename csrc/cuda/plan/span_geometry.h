@@ -5,6 +5,12 @@
 
 namespace jax_softmax::cuda {
 
+// One block's rows.
+struct SpanPlace {
+  int64_t first_row, first_entry;
+  int rows;
+};
+
 // A block takes whole [width, inner] slabs, which are one run of memory. Of a slab that is too
 // large for that, it takes a tile of neighbouring rows, which is a run in each of `width` lines.
 struct SpanGeometry {
@@ -43,6 +49,20 @@ struct SpanGeometry {
       }
     }
     layout = {rows, slabs * static_cast<int>(rows.width) * pitch + 2 * kLargestPack, true};
+  }
+
+  JS_INLINE SpanPlace place_of(const Rows& rows, unsigned block) const {
+    const auto at_most = [](int64_t value, int most) { return value < most ? int(value) : most; };
+    const unsigned width = rows.width;
+    if (tiles_across == 1) {
+      const int count = slabs * tile_rows;
+      const int64_t first_row = int64_t{block} * count;
+      return {first_row, first_row * width, at_most(rows.count() - first_row, count)};
+    }
+    const unsigned slab = by_tiles_across.divide(block);
+    const int64_t across = int64_t{block - slab * static_cast<unsigned>(tiles_across)} * tile_rows;
+    const int64_t before = slab * rows.inner;
+    return {before + across, before * width + across, at_most(rows.inner - across, tile_rows)};
   }
 
  private:

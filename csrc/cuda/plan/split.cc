@@ -26,6 +26,19 @@ struct Waves {
   bool suit_tickets() const { return rows_on_chip > 2 && count > 2; }
 };
 
+// Where the chip holds few rows, what is left over could hold most of another. This gives the parts
+// that make room for it, at the price of reading a little twice, or 0. Rows of one 16-bit input are
+// short of instructions rather than of room.
+int64_t squeezed_parts(const Call& call) {
+  const Waves waves(call, kQueuedBlocks);
+  if (!may_overflow(call.variant, call.op) || call.entry_bytes == 2 || waves.count <= 2 ||
+      waves.rows_on_chip > call.limits.few_split_rows) {
+    return 0;
+  }
+  const int64_t parts = kQueuedBlocks * call.device.multiprocessors / (waves.rows_on_chip + 1);
+  return waves.fewest_parts * 100 <= parts * (100 + call.limits.split_overflow) ? parts : 0;
+}
+
 // Rows that the chip holds all at once get a block on each multiprocessor. More rows queue for it
 // in smaller parts, so that a multiprocessor has another block to run while one waits.
 int64_t split_parts(const Call& call) {
@@ -35,6 +48,7 @@ int64_t split_parts(const Call& call) {
     const int64_t balanced = std::sqrt(call.row_bytes() / call.limits.bytes_per_summary);
     return std::clamp(balanced, fewest, chip / rows);
   }
+  if (const int64_t parts = squeezed_parts(call)) return parts;
   const Waves waves(call, kQueuedBlocks);
   return waves.suit_tickets() ? waves.fewest_parts
                               : kQueuedBlocks * chip / ceil_div(rows, waves.count);
@@ -66,7 +80,7 @@ Plan plan_split(const Call& call) {
       call.op.inputs > 1 ? std::min(most, 2 * usual) : most);
   plan.slots = ceil_div(plan.held_packs, plan.threads);
   plan.granule = call.granule_for(plan.threads);
-  plan.takes_tickets = Waves(call, kQueuedBlocks).suit_tickets();
+  plan.takes_tickets = Waves(call, kQueuedBlocks).suit_tickets() && !squeezed_parts(call);
   // Half of the blocks on the chip. L2 would drop what was fetched a whole turn early.
   if (!overflows && items > blocks * chip && call.reads_whole_rows())
     plan.ahead = blocks * chip / 2;

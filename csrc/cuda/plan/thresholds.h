@@ -24,8 +24,13 @@ struct Thresholds {
   int span_blocks = 4;
   // That a multiprocessor must have room for.
   int fewest_span_blocks = 2;
-  // The shortest line of a tile.
-  int span_line_bytes = 256;
+  // A tile's lines are copied one by one, and should be long. A slab up to this size stays whole.
+  int span_tile_bytes = 32 * kKB;
+  // Where rows are held, a thread's set-up is a large share of its work.
+  int held_span_threads = 64;
+  // The longest rows along another axis whose tiles go this way: 16-bit or 32-bit entries that
+  // could go by pack if their lines were aligned, and bytes for the rest.
+  int longest_span_tile_16_bit = 32, longest_span_tile_32_bit = 16, longest_walked_tile = 160;
   // A thread's entries of a row that it does not hold in registers.
   int span_entries = 64;
   // Under this many packs, a ragged row would leave too many of a warp's lanes without one.
@@ -42,12 +47,12 @@ struct Thresholds {
   int one_wave_eighths = 3;
   // Rows on each multiprocessor up to which a block is faster than any schedule that starts later.
   int few_rows = 2;
-  // The largest cluster that starts quickly when the GPU is nearly empty.
-  int quick_cluster = 12;
   // Threads of a block_cluster part.
   int cluster_part_threads = 256;
   // Above this many threads, a block takes more slots.
   int largest_busy_block = 384;
+  // Of the GPU's threads, in eighths, up to which a block_cluster beats a staged cluster.
+  int block_cluster_eighths = 5;
   // A block is better for a row of no more packs than this.
   int fewest_cluster_packs = 1024;
   // From here on, shared memory is faster for a row with options that gains little from registers.
@@ -62,6 +67,8 @@ struct Thresholds {
 
   // Five or more such blocks fit a multiprocessor, and some are loading while others compute.
   int part_bytes = 40 * kKB;
+  // With one input, a thread has twice the entries in as many bytes, and smaller parts pay.
+  int light_part_bytes = 24 * kKB;
   // Blocks on a multiprocessor when a thread's set-up is dear, and parts are therefore larger.
   int heavy_blocks = 3;
   // Packs for each thread: when its block has a multiprocessor alone, as a rule, and if it is dear.
@@ -70,6 +77,9 @@ struct Thresholds {
   int largest_cluster_part = 136 * kKB;
   // A cluster that leaves most of the GPU idle beats a split launch only up to this part.
   int largest_lone_cluster_part = 64 * kKB;
+  // A split row may be this much larger than its parts' shared memory, in percent, if one more row
+  // is then on the chip. That pays if it has no more than so many already.
+  int split_overflow = 16, few_split_rows = 7;
   // A split part reads each other part's summary at about the cost of this much input.
   int bytes_per_summary = 512;
 

@@ -118,7 +118,6 @@ struct TileGeometry {
     const int copies = plan.threads / plan.lanes / lines_in_warp;
     const bool shares_rows = rows.phase != Phase::kFinish && (copies > 1 || is_one_run);
     table_size = shares_rows || in_cluster ? copies * table_pitch : 0;
-    if (in_cluster) table_size = std::max(table_size, ceil_div(parts, kPartsAtOnce) * tile_rows);
     table_offset = layout.bytes + kLargestPack * sizeof(float);
     const int words = (table_size + (in_cluster ? tile_rows : 0)) * facts_of(rows.op).fields;
     shared_bytes = table_offset + words * sizeof(float);

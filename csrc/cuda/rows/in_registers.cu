@@ -11,8 +11,6 @@ namespace {
 // Who may share a row. A plain kernel is so short that it pays to know this at compile time.
 enum class Scope { kBlock, kCluster, kEither };
 
-constexpr int kMaxThreeSlotThreads = 256;
-
 // Blocks of the largest size that a multiprocessor must have registers for, or 0 to leave them to
 // the compiler. These give 64 registers to masked 16-bit entries, 80 with either a bias or wider
 // entries, and 128 with both or to an op that is not light. With fewer, they spill. Three plain
@@ -44,7 +42,7 @@ __global__ void __launch_bounds__(kSlots == 3 ? kMaxThreeSlotThreads : max_regis
   const RowCut<N, int> cut(row * rows.inputs[0].outer_stride, width, granule);
   const int begin = part * part_packs, packed = cut.packs * N;
   const int packs = in_cluster ? min(cut.packs - begin, part_packs) : cut.packs;
-  if (Format::kHasOptions && in_cluster && rows_ahead && threadIdx.x == 0 &&
+  if (Format::kHasOptions && rows_ahead && threadIdx.x == 0 &&
       row + rows_ahead < rows.outer) {
     (Streams<Op, Format>::at(rows, row + rows_ahead) + begin * N).prefetch(packs * N);
   }
@@ -91,7 +89,7 @@ cudaError_t launch_in_registers(const Launch& launch) {
   return visit_instance<Family::kHolding>(launch, [&](auto op, auto format) {
     return enqueue(instance_for<decltype(op), decltype(format)>(plan), grid, launch.stream,
                    format.params(launch.problem), plan.granule, sharing, part_packs,
-                   plan.ahead / plan.parts);
+                   plan.ahead / plan.parts * rows_per_block);
   });
 }
 

@@ -75,7 +75,7 @@ __device__ __forceinline__ void run_in_registers(const typename Format::Params& 
   Held<Op, Batch<1>> loose[kLoose > 0 ? kLoose : 1];
   // An empty slot works on entries that count for nothing, where the op has such. If it were
   // skipped, the compiler would keep each step's values in registers of their own.
-  constexpr bool kPadsSlots = !kHasRowData<Op, Format>;
+  constexpr bool kPadsSlots = !kHasRowData<Op, Format> && !kInSharedMemory;
   const auto for_each_batch = [&](bool with_empty_slots, auto visit) {
     for_each_index<kBatches>([&](int i) {
       const int index = lane + i * lanes;

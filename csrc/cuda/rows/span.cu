@@ -77,10 +77,15 @@ __device__ __forceinline__ bool hold_tiny_rows(const SpanRows<Op, Format>& span)
   } else {
     const Rows& rows = span.shared.rows;
     if (rows.width != kWidth) return hold_tiny_rows<kWidth + 1>(span);
-    const RowShare share{static_cast<unsigned>(span.geometry.pitch), 0, kWidth};
+    const auto hold = [&](const Streams<Op, Format>& start, unsigned step) {
+      run_in_registers<kWidth, kWidth, 0, Team::kOneThread>(rows, 0, start, {step, 0, kWidth});
+    };
+    if (rows.inner == 1) {
 #pragma unroll 2
-    for (int row = threadIdx.y; row < span.count; row += blockDim.y) {
-      run_in_registers<kWidth, kWidth, 0, Team::kOneThread>(rows, 0, span.start_of(row), share);
+      for (int row = threadIdx.y; row < span.count; row += blockDim.y) hold(span.shared + row * kWidth, 1);
+    } else {
+#pragma unroll 1
+      for (int row = threadIdx.y; row < span.count; row += blockDim.y) hold(span.start_of(row), span.geometry.pitch);
     }
     return true;
   }
@@ -113,24 +118,18 @@ __global__ void __launch_bounds__(kMaxSpanThreads, 4)
     span_kernel(const __grid_constant__ typename Format::Params params,
                 const __grid_constant__ SpanGeometry span, int slots) {
   const Rows& rows = Format::rows(params);
-  const unsigned group = span.by_tiles_across.divide(blockIdx.x);
-  const int64_t first_slab = int64_t{group} * span.slabs;
-  const int64_t first_across = (blockIdx.x - group * span.tiles_across) * span.tile_rows;
-  const int slabs = min(rows.outer - first_slab, int64_t{span.slabs}), width = rows.width;
-  const int count = slabs * static_cast<int>(min(rows.inner - first_across, int64_t{span.tile_rows}));
-  const int64_t first_row = first_slab * rows.inner + first_across;
+  const SpanPlace place = span.place_of(rows, blockIdx.x);
   const bool is_tile = span.tiles_across > 1;
-  const TileCopy<Op, Format> copy(rows, span.layout, span.pitch,
-                                  first_slab * rows.inner * width + first_across,
-                                  is_tile ? width : 1, is_tile ? count : count * width);
+  const int width = rows.width;
+  const TileCopy<Op, Format> copy(rows, span.layout, span.pitch, place.first_entry,
+                                  is_tile ? width : 1, is_tile ? place.rows : place.rows * width);
 
   copy.start_fill();
-  if constexpr (Format::kPack > 1) prefetch_row_data<Op>(rows, first_row, count);
+  if constexpr (Format::kPack > 1) prefetch_row_data<Op>(rows, place.first_row, place.rows);
   wait_for_copies();
   __syncthreads();
 
-  const SpanRows<Op, Format> own_rows{span, copy.shared(), first_row, count,
-                                      slabs == span.slabs ? span.spread : 1};
+  const SpanRows<Op, Format> own_rows{span, copy.shared(), place.first_row, place.rows, place.rows == span.slabs ? span.spread : 1};
   if constexpr (Format::kPack > 1) {
     own_rows.for_each([&](int64_t row, const Streams<Op, Format>& start, bool exists) {
       SpanReader<Op, Format> reader{

@@ -17,16 +17,28 @@ struct Runs {
   // Reads the whole packs that a run touches, if the array has them. What they hold of other runs
   // is never looked at.
   static __device__ __noinline__ void start_fill(Runs runs, bool may_read_on) {
-    runs.for_each_pack(may_read_on, [](const char* from, char* to) { start_copy(to, from); });
+    runs.for_each_pack(may_read_on, fill_pack);
     if (!may_read_on) runs.for_each_edge([](const uint16_t& from, uint16_t& to) { to = from; });
   }
 
   // Writes only the runs' own entries.
   static __device__ __noinline__ void write_back(Runs runs) {
-    runs.for_each_pack(false, [](char* to, const char* from) {
-      __stwb(reinterpret_cast<uint4*>(to), *reinterpret_cast<const uint4*>(from));
-    });
+    runs.for_each_pack(false, write_pack);
     runs.for_each_edge([](uint16_t& to, const uint16_t& from) { to = from; });
+  }
+
+  static __device__ __forceinline__ void fill_pack(char* global, char* shared) { start_copy(shared, global); }
+  static __device__ __forceinline__ void write_pack(char* global, char* shared) {
+    __stwb(reinterpret_cast<uint4*>(global), *reinterpret_cast<const uint4*>(shared));
+  }
+
+  // For one run of whole packs, where the set-up of the moves above would be half of the work.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_aligned_pack(Visit visit) const {
+#pragma unroll 2
+    for (unsigned offset = thread() * kPackBytes; offset < bytes; offset += threads() * kPackBytes) {
+      visit(global + offset, dynamic_shared_memory() + shared + offset);
+    }
   }
 
  private:
@@ -103,6 +115,11 @@ class TileCopy {
   }
 
   __device__ __forceinline__ void start_fill() const {
+    if (is_aligned_run()) {
+      return for_each_index<kInputCount<Op>>([&](int i) {
+        runs_of(rows_.inputs[i], layout_.inputs[i]).for_each_aligned_pack(Runs::fill_pack);
+      });
+    }
     const int64_t end = first_ + (runs_ - 1) * rows_.inner + run_entries_;
     const bool may_read_on = end + kLargestPack <= rows_.count() * rows_.width;
     for_each_index<kInputCount<Op>>(
@@ -112,11 +129,18 @@ class TileCopy {
   __device__ __forceinline__ void write_back() const {
     for_each_index<kOutputCount<Op>>([&](int i) {
       const Array& array = rows_.outputs[i];
-      if (array.data) Runs::write_back(runs_of(array, layout_.outputs[i]));
+      if (kOutputCount<Op> > 1 || Op::kIsOneStep) {
+        if (!array.data) return;
+      }
+      const Runs runs = runs_of(array, layout_.outputs[i]);
+      is_aligned_run() ? runs.for_each_aligned_pack(Runs::write_pack) : Runs::write_back(runs);
     });
   }
 
  private:
+  __device__ bool is_aligned_run() const {
+    return runs_ == 1 && (static_cast<int>(first_) | run_entries_) % kLargestPack == 0;
+  }
   __device__ int skew() const { return static_cast<int>(first_) & kLargestPack - 1; }
 
   __device__ __forceinline__ Runs runs_of(const Array& array, int shared) const {

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kMostThreads)
     __shared__ float words[kFieldCount<Op> * kMostThreads];
     const SummaryTable<SummaryOf<Op>> table{words, kMostThreads};
     table.put(thread, summary);
-    merge_table(table, blockDim.x, blockDim.y, thread, threads);
+    merge_table(table, blockDim.x, blockDim.x, blockDim.y, thread, threads);
     summary = table.get(thread);
   }
   if (threadIdx.y != 0 || row >= rows) return;
