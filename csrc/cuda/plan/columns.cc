@@ -272,7 +272,7 @@ bool suits_span(const Call& call) {
   const bool is_aligned = call.is_bare() ? aligned_lines(call) == 1 : may_stream_packs(call);
   if (is_aligned) return slab_size * call.size < limits.smallest_slab;
   if (!call.is_bare()) {
-    return slab_size * call.entry_bytes <= limits.span_bytes ||
+    return slab_size * call.entry_bytes <= limits.largest_walked_slab ||
            rows.width * call.entry_bytes <= limits.longest_walked_tile;
   }
   return slab_size * call.entry_bytes <= limits.span_tile_bytes ||

@@ -90,9 +90,19 @@ bool suits_block_cluster(const Call& call, const Plan& plan) {
                                   : has_small_packs;
     if (!gains_little || plan.parts <= limits.largest_small_gain_cluster) return true;
   }
-  const int64_t threads = call.rows.outer * plan.parts * plan.threads;
-  const int64_t chip = call.device.multiprocessors * call.device.threads_per_multiprocessor;
-  return call.has_very_few_rows() || threads <= chip * call.limits.block_cluster_eighths / 8;
+  // It must be done in one wave, of which clusters cannot use every place.
+  const int resident = call.op.inputs == 1 ? call.limits.light_cluster_threads : call.limits.heavy_cluster_threads;
+  const int64_t places = call.device.multiprocessors * (resident / plan.threads) * 7 / 8;
+  return call.has_very_few_rows() || call.rows.outer * plan.parts <= places;
+}
+
+// An empty slot of 16-bit entries costs as much as a full one, and a row that is a little too wide
+// for a warp leaves many. With options, one input gains more than that from registers.
+bool wastes_slots(const Call& call, const Plan& block) {
+  const bool is_plain = call.variant == Variant::kPlain;
+  if (call.pack != 8 || has_few_rows(call) || block.lanes > 3 * kWarpSize || (is_plain ? !call.is_bare() : call.op.inputs == 1)) return false;
+  const int slots = is_plain ? block.slots : slots_available(call);
+  return call.row_packs() * 100 < block.lanes * slots * call.limits.emptiest_block;
 }
 
 }  // namespace
@@ -133,7 +143,8 @@ Plan plan_block_cluster(const Call& call) {
     return ceil_div<int64_t>(call.row_packs(), slots * threads);
   };
   const int64_t needed = parts_of(most_threads(call, true));
-  const int64_t wanted = parts_of(call.limits.cluster_part_threads);
+  int64_t wanted = parts_of(call.limits.cluster_part_threads);
+  if (wanted > call.limits.portable_cluster) wanted = round_up<int64_t>(wanted, 2);
   plan.parts = call.parts_near(std::max(wanted, needed), Schedule::kBlockCluster);
   if (!plan.parts) return refusal(kNeedsSharing);
   if (plan.parts < needed) return refusal(kTooWide);
@@ -148,7 +159,9 @@ Plan choose_in_registers(const Call& call) {
   if (call.row_packs() > call.limits.fewest_cluster_packs) {
     if (const Plan plan = plan_block_cluster(call); suits_block_cluster(call, plan)) return plan;
   }
-  return suits_block(call) ? plan_block(call) : refusal(kTooWide);
+  if (!suits_block(call)) return refusal(kTooWide);
+  const Plan block = plan_block(call);
+  return wastes_slots(call, block) ? refusal("too many slots would be empty") : block;
 }
 
 }  // namespace jax_softmax::cuda

@@ -59,18 +59,18 @@ int staged_threads(const Call& call, const Plan& plan) {
     // A multiprocessor has registers for one block of the largest size, and its blocks share them.
     int blocks = limits.heavy_blocks;
     while (blocks > 1 && plan.shared_bytes > call.shared_bytes_for(blocks)) --blocks;
-    const int most = max_staged_threads(call.variant) / blocks;
+    const int most = std::min(max_staged_threads(call.variant) / blocks, 2 * limits.usual_threads);
     if (blocks < limits.heavy_blocks) return most;
-    return std::clamp<int64_t>(floor_power_of_two(packs / limits.heavy_packs), 2 * kWarpSize, most);
+    return std::clamp<int64_t>(floor_power_of_two(packs / limits.heavy_packs), kWarpSize, most);
   }
   const bool is_heavy = is_arithmetic_heavy(call);
-  const int fewest_packs = is_alone                     ? limits.packs_when_alone
-                           : is_heavy && call.size == 2 ? limits.heavy_packs
+  const int fewest_packs = is_alone ? limits.packs_when_alone
+                           : is_heavy ? limits.heavy_packs * 2 / call.size
                                                         : limits.usual_packs;
   // Registers leave room for three heavy blocks on a multiprocessor only with the usual threads.
   const bool has_few_neighbours = is_alone || plan.shared_bytes > call.shared_bytes_for(is_heavy ? 3 : 5);
   return std::clamp<int64_t>(floor_power_of_two(packs / fewest_packs),
-                             is_alone ? limits.usual_threads : 2 * kWarpSize,
+                             is_alone ? limits.usual_threads : kWarpSize,
                              (has_few_neighbours ? 2 : 1) * limits.usual_threads);
 }
 

@@ -49,6 +49,11 @@ MergePlan plan_merge(const MergeProblem& problem, const DeviceFacts& device) {
       ceil_power_of_two(std::min<int64_t>(in.count / 128, kMaxMergeThreads));
   plan.groups = std::max(for_speed, for_accuracy);
   plan.cells = plan.groups > 1 ? std::min(kWarpSize, kMaxMergeThreads / plan.groups) : 128;
+  // A thread that takes four steps waits for memory four times. Two halves of a warp take two each.
+  if (plan.groups == 1 && plan.pack == 8 && slots == 4 && ceil_div<int64_t>(in.count, slots) == 4) {
+    plan.groups = 2;
+    plan.cells = kWarpSize / 2;
+  }
   // So many groups leave a block too few cells to share the weighing.
   plan.slots = sharers <= plan.cells ? slots : plan.cells;
   plan.sharers = std::min(sharers, plan.cells);

@@ -45,10 +45,10 @@ Plan plan_span(const Call& call) {
   const int64_t row_bytes = rows.width * call.entry_bytes, slab_bytes = rows.inner * row_bytes;
   const int64_t to_fill_gpu = rows.count() / (limits.span_blocks * call.device.multiprocessors);
   const auto rows_in = [&](int bytes) { return std::min(bytes / row_bytes, to_fill_gpu); };
-  const bool has_small_slabs = rows.inner == 1 || slab_bytes <= limits.span_bytes;
+  const int run_bytes = limits.span_bytes * (is_held ? call.op.inputs : 1);
+  const bool has_small_slabs = rows.inner == 1 || slab_bytes <= run_bytes;
   plan.threads = is_held && has_small_slabs ? limits.held_span_threads : limits.narrow_threads;
   if (rows.inner == 1 || slab_bytes <= limits.span_tile_bytes) {
-    const int run_bytes = is_held ? limits.span_bytes : limits.walked_span_bytes;
     plan.slabs = slabs_near(rows, plan, rows_in(run_bytes) / rows.inner);
   } else {
     plan.slabs = 1;
@@ -63,11 +63,13 @@ Plan plan_span(const Call& call) {
 Plan choose_span(const Call& call) {
   const Thresholds& limits = call.limits;
   const bool has_options = call.in(Family::kByEntry).variant != Variant::kPlain && !call.is_bare();
-  const int fewest_packs = has_options           ? limits.fewest_ragged_packs_with_options
-                           : call.pack == 8 && (call.op.inputs == 1 || !call.is_bare()) ? limits.fewest_ragged_packs_16_bit
-                                                   : limits.fewest_ragged_packs_32_bit;
-  // Two lanes would each take a whole merge for a pack and a half.
-  const bool is_awkward = call.is_bare() && call.entry_bytes == 2 && call.row_packs() == 3;
+  const bool holds_pairs = call.is_bare() && call.pack == 8;
+  const int fewest_packs = has_options      ? limits.fewest_ragged_packs_with_options
+                           : holds_pairs    ? limits.fewest_held_ragged_packs
+                           : call.pack == 8 ? limits.fewest_ragged_packs_16_bit
+                                            : limits.fewest_ragged_packs_32_bit;
+  // In the warp schedule, one of such a row's two lanes would have a pack fewer than the other.
+  const bool is_awkward = holds_pairs && (call.row_packs() == 3 || call.row_packs() == 5);
   const bool suits = is_awkward || (call.is_ragged() && call.row_packs() < fewest_packs);
   return suits ? plan_span(call) : refusal(kTooWide);
 }

@@ -17,9 +17,10 @@ struct Thresholds {
 
   // span
 
-  int span_bytes = 16 * kKB;
-  // Rows that are not held in registers take longer, and smaller blocks end more evenly.
-  int walked_span_bytes = 8 * kKB;
+  // A block's run, or that of each input where rows are held. Larger blocks end less evenly.
+  int span_bytes = 8 * kKB;
+  // Along another axis, the largest slab that stays whole where rows are not held.
+  int largest_walked_slab = 16 * kKB;
   // On each multiprocessor, before a block's run grows to that size.
   int span_blocks = 4;
   // That a multiprocessor must have room for.
@@ -37,6 +38,8 @@ struct Thresholds {
   // Options make single entries dearer, so they end the span schedule sooner.
   int fewest_ragged_packs_16_bit = 24, fewest_ragged_packs_32_bit = 12;
   int fewest_ragged_packs_with_options = 8;
+  // The same for 16-bit rows that either schedule would hold in registers.
+  int fewest_held_ragged_packs = 16;
 
   // warp, block and block_cluster
 
@@ -51,8 +54,10 @@ struct Thresholds {
   int cluster_part_threads = 256;
   // Above this many threads, a block takes more slots.
   int largest_busy_block = 384;
-  // Of the GPU's threads, in eighths, up to which a block_cluster beats a staged cluster.
-  int block_cluster_eighths = 5;
+  // The threads of a block_cluster that a multiprocessor runs at once, with one input and with two.
+  int light_cluster_threads = 1536, heavy_cluster_threads = 1024;
+  // If a row fills less than this percentage of a small block's slots, one warp stages it.
+  int emptiest_block = 72;
   // A block is better for a row of no more packs than this.
   int fewest_cluster_packs = 1024;
   // From here on, shared memory is faster for a row with options that gains little from registers.
@@ -72,7 +77,7 @@ struct Thresholds {
   // Blocks on a multiprocessor when a thread's set-up is dear, and parts are therefore larger.
   int heavy_blocks = 3;
   // Packs for each thread: when its block has a multiprocessor alone, as a rule, and if it is dear.
-  int packs_when_alone = 3, usual_packs = 6, heavy_packs = 12;
+  int packs_when_alone = 3, usual_packs = 4, heavy_packs = 12;
   // A cluster whose parts are larger idles memory for longer than other schedules do.
   int largest_cluster_part = 136 * kKB;
   // A cluster that leaves most of the GPU idle beats a split launch only up to this part.
