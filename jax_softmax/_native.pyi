@@ -41,6 +41,8 @@ class CudaPlan(TypedDict):
     slots: int
     parts: int
     slabs: int
+    tile_rows: int
+    takes_tickets: bool
     shared_bytes: int
     reason: str
     refusal: str | None

@@ -153,6 +153,7 @@ nb::dict plan_cuda(const Sizes& shape, Text dtype, std::optional<Text> out_dtype
   fields["slots"] = plan.slots;
   fields["parts"] = plan.parts;
   fields["slabs"] = plan.slabs;
+  fields["tile_rows"] = plan.tile_rows;
   fields["takes_tickets"] = plan.takes_tickets;
   fields["shared_bytes"] = plan.shared_bytes;
   fields["reason"] = plan.reason;

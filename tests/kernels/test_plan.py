@@ -136,6 +136,24 @@ def test_another_axis_keeps_whole_packs_whatever_follows_it(shape, op):
     assert native.plan_cuda(shape, "bfloat16", op=op, device={})["pack"] == 8
 
 
+@pytest.mark.parametrize("op", ["softmax", "softmax_grad"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_short_rows_along_another_axis_get_a_plain_kernel(dtype, op):
+    plan = native.plan_cuda((1, 6, 18175317), dtype, op=op, device={})
+    assert (plan["schedule"], plan["variant"]) == ("span", "plain")
+
+
+@pytest.mark.parametrize("width", range(100_000, 210_000, 7001))
+def test_a_multiprocessor_has_registers_for_the_blocks_whose_parts_fit(width):
+    """With options, that is 768 threads."""
+    call = {"op": "softmax_grad", "options": ["scale"], "device": {}}
+    plan = native.plan_cuda((1000, width, 1), "float32", **call)
+    if plan["schedule"] == "cluster":
+        assert min(228 * KB // (plan["shared_bytes"] + 2 * KB), 3) * plan["threads"] <= 768
+    else:
+        assert plan["schedule"] == "block_cluster"
+
+
 @pytest.mark.parametrize(
     ("op", "phase", "options", "shape", "schedule", "variant"),
     [

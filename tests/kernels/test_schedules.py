@@ -136,11 +136,39 @@ def test_tiles_whose_lines_start_within_a_pack_keep_out_their_neighbours(shape, 
 
 
 @pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((3, 3, 70001), "float16"),
+        ((1, 9, 150002), "bfloat16"),
+        ((5, 31, 3004), "bfloat16"),
+        ((2, 16, 9001), "float32"),
+    ],
+)
+def test_tiles_of_short_rows_keep_out_their_neighbours(shape, dtype):
+    plan = native.plan_cuda(shape, dtype)
+    assert plan["schedule"] == "span" and 0 < plan["tile_rows"] < shape[2]
+    x = random_values(shape, dtype)
+    check("log_softmax", "cuda", x, axis=1)
+    check("softmax", "cuda", x, axis=1, wrt=["x"], scale=0.5, where=random_mask(shape))
+    x[:, 0, ::3], x[:, -1, -1] = np.nan, np.inf
+    check("softmax", "cuda", x, axis=1, wrt=[])
+
+
+@pytest.mark.parametrize("shape", [(1500, 47, 101), (1500, 9, 601)])
+def test_slabs_that_go_one_by_one_keep_out_their_neighbours(shape):
+    plan = native.plan_cuda(shape, "bfloat16")
+    assert (plan["schedule"], plan["slabs"], plan["tile_rows"]) == ("span", 1, 0)
+    x = random_values(shape, "bfloat16")
+    x[::2, 0, 0], x[::3, -1, -1] = np.nan, np.inf
+    check("softmax", "cuda", x, axis=1, wrt=[])
+
+
+@pytest.mark.parametrize(
     ("shape", "takes_tickets"),
-    [((10, 2**20 + 1), False), ((16, 2**20 + 1), True), ((3, 2**22), False)],
+    [((10, 2**20 + 1), False), ((24, 700001), True), ((3, 2**22), False), ((16, 2**20 + 1), False)],
 )
 def test_rows_that_queue_for_the_chip(shape, takes_tickets):
-    """Two waves, tickets, and one row at a time."""
+    """Two waves, tickets, one row at a time, and parts that overflow to make room for a row."""
     facts = native.device_facts()
     if (facts["multiprocessors"], facts["shared_bytes_per_multiprocessor"]) != (132, 228 * 1024):
         pytest.skip("these shapes queue in these ways only on an H100 or H200")

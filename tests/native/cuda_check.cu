@@ -182,6 +182,9 @@ constexpr Forced kForced[] = {{"online", {7, 9001, 1}},
                               {"span", {67, 61, 1}},
                               {"span", {41, 10, 7}},
                               {"span", {17001, 65, 1}},
+                              {"span", {3, 5, 3301}},
+                              {"span", {2, 19, 904}},
+                              {"span", {5, 47, 101}},
                               {"warp", {133, 8, 1}},
                               {"warp", {9, 5, 1}},
                               {"warp", {19, 197, 1}},
@@ -247,9 +250,10 @@ void run_overflowing() {
   }
 }
 
-// Tiles with skewed lines overlap, unless the output replaces an input.
+// Tiles with skewed lines read their neighbours' entries, even if the output replaces an input.
 void run_skewed() {
-  for (const Shape shape : {Shape{3, 45, 1001}, Shape{1, 701, 518}, Shape{3, 1001, 3}}) {
+  for (const Shape shape :
+       {Shape{3, 45, 1001}, Shape{1, 701, 518}, Shape{3, 1001, 3}, Shape{3, 21, 1003}}) {
     for (const Call call : {Call{place_of<Softmax>(), Phase::kWhole},
                             Call{place_of<LogSoftmaxGrad>(), Phase::kWhole}}) {
       for (const DType dtype : kDTypes) {

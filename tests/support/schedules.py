@@ -1,9 +1,9 @@
 """What the tests force each CUDA schedule on."""
 
-# Rows lie along axis 1. Each schedule gets an aligned shape and one that is not.
+# Rows lie along axis 1. Each schedule gets an aligned shape and one that is not, and span a tile.
 SHAPES = {
     "online": [(7, 1024), (7, 9001, 3)],
-    "span": [(1501, 8), (301, 7, 3)],
+    "span": [(1501, 8), (301, 7, 3), (7, 11, 1601)],
     "warp": [(133, 64), (133, 197)],
     "block": [(9, 2048), (9, 1501)],
     "block_cluster": [(7, 16384), (7, 30001)],

@@ -156,24 +156,30 @@ __device__ __forceinline__ S merged_down(const SummaryTable<S>& table, int step,
 
 // The table holds `copies` runs of `rows` summaries, `pitch` apart. This merges them into the first
 // run, where row i is the work of thread i % threads. The others need a barrier to see it.
-//
-// A thread takes many copies, though that leaves threads idle: they cost no instructions, while
-// each further round does.
 template <class S>
 __device__ __forceinline__ void merge_table(const SummaryTable<S>& table, int rows, int pitch,
                                             int copies, int thread, int threads) {
-  constexpr unsigned kAtOnce = 16;
-  do {
-    __syncthreads();
-    const int kept = ceil_div<unsigned>(copies, kAtOnce), step = kept * pitch, end = copies * pitch;
+  // Rounds in which all threads take a few copies are quick, but each costs them instructions. So
+  // the last copies are left to one thread for each row.
+  constexpr unsigned kInRound = 4, kLast = 16;
+  __syncthreads();
+  while (copies > kLast) {
+    const int kept = ceil_div<unsigned>(copies, kInRound), step = kept * pitch,
+              end = copies * pitch;
 #pragma unroll 1
-    for (int first = thread; first < step - pitch + rows; first += threads) {
-      int count = copies;
-      if (kept > 1) count = ceil_div<unsigned>(end - first, step);
-      table.put(first, merged_down(table.from(first), step, count));
+    for (int first = thread; first < step; first += threads) {
+      table.put(first, merged<kInRound, S>([&](int i) {
+                  return i == 0 || first + i * step < end ? table.get(first + i * step)
+                                                          : S::empty();
+                }));
     }
     copies = kept;
-  } while (copies > 1);
+    __syncthreads();
+  }
+#pragma unroll 1
+  for (int row = thread; row < rows; row += threads) {
+    table.put(row, merged_down(table.from(row), pitch, copies));
+  }
 }
 
 }  // namespace jax_softmax::cuda

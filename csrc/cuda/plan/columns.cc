@@ -31,23 +31,34 @@ int aligned_lines(const Call& call) {
   return call.pack / std::gcd<int64_t>(call.rows.inner, call.pack);
 }
 
-// By pack, a skewed tile pays more for each merge. With 16-bit entries it then needs as many packs
-// for each thread with two inputs as with one.
-int bytes_factor(const Call& call, const Plan& plan) {
-  return plan.pack == 8 && aligned_lines(call) > 1 ? call.op.inputs : 1;
+HeldTileSizes held_sizes(const Call& call, bool is_one_run = false) {
+  const Thresholds& limits = call.limits;
+  const bool is_skewed = aligned_lines(call) > 1;
+  HeldTileSizes sizes = call.pack < 8 ? (is_skewed ? limits.skewed_32_bit : limits.aligned_32_bit)
+                        : is_one_run  ? limits.one_run_16_bit
+                        : is_skewed   ? limits.skewed_16_bit
+                                      : limits.aligned_16_bit;
+  for (int* size : {&sizes.grown_tile, &sizes.part, &sizes.wide_part, &sizes.thread_bytes}) {
+    *size += *size * sizes.second_input / 100 * (call.op.inputs - 1);
+  }
+  return sizes;
 }
 
-int bytes_for_each_thread(const Call& call, const Plan& plan, const Tiles& tiles) {
-  const Thresholds& limits = call.limits;
-  if (plan.pack == 1) return limits.tile_bytes_by_entry;
-  const bool is_one_run = tiles.folded_lines > 1;
-  return bytes_factor(call, plan) *
-         (is_one_run ? limits.tile_bytes_in_one_run : limits.tile_bytes_by_pack);
+bool has_lone_strips(const Call& call) {
+  return call.pack == 8 && aligned_lines(call) == 1 &&
+         call.bytes_of(call.rows.width) <= call.limits.largest_lone_strip;
+}
+
+// The most that a held part's lines may take if a multiprocessor is to have room for two.
+int64_t largest_paired_part(const Call& call) {
+  return call.shared_bytes_for(2) -
+         kMaxTileThreads * (call.pack + 2) * call.op.fields * sizeof(float);
 }
 
 struct TileRows {
   int usual, fewest, most;
   int largest_part;  // In bytes. Up to this, a tile keeps its usual rows.
+  int grown_tile;    // In bytes. A smaller tile takes more rows.
 };
 
 // As many rows as leave the tile small, but the usual number at least, if a cluster has room.
@@ -60,13 +71,7 @@ int wanted_tile_rows(const Call& call, const TileRows& choice) {
       choice.fewest * row_bytes <= blocks * call.limits.largest_cluster_part) {
     while (rows > choice.fewest && rows * row_bytes > blocks * choice.largest_part) rows /= 2;
   }
-  return std::clamp<int64_t>(floor_power_of_two(call.limits.part_bytes / row_bytes), rows,
-                             choice.most);
-}
-
-TileRows usual_tile_rows(const Call& call, int line_bytes, int most) {
-  return {line_bytes / call.size, kLineBytes / 2 / call.size, most,
-          call.limits.largest_cluster_part / 2};
+  return std::clamp<int64_t>(floor_power_of_two(choice.grown_tile / row_bytes), rows, choice.most);
 }
 
 bool writes_over_input(const Rows& rows) {
@@ -78,21 +83,22 @@ Plan start_by_pack(const Call& call, Schedule schedule, const char* reason) {
   const int64_t inner = call.rows.inner;
   const int period = aligned_lines(call);
   const int most_lanes = std::min(limits.widest_tile_lanes, kMaxTileThreads / period);
-  TileRows choice = usual_tile_rows(call, limits.line_bytes_by_pack, most_lanes * call.pack);
-  if (inner * call.size % kSectorBytes) choice.usual = limits.ragged_tile_rows;
-  const int usual_table_bytes = kMaxTileThreads * (call.pack + 1) * call.op.fields * sizeof(float);
-  const int largest_skewed_part = limits.largest_skewed_part - usual_table_bytes;
-  if (period > 1) {
-    choice.fewest = kLineBytes / call.size;
-    choice.largest_part = largest_skewed_part;
-  }
-  const int rows = wanted_tile_rows(call, choice);
+  const HeldTileSizes sizes = held_sizes(call);
+  const int most_rows = most_lanes * call.pack;
+  const int usual_rows = has_lone_strips(call)              ? most_rows
+                         : inner * call.size % kSectorBytes ? limits.ragged_tile_rows
+                                                            : limits.held_tile_rows;
+  const int fewest_rows = (period > 1 ? kLineBytes : kLineBytes / 2) / call.size;
+  const int largest_part = std::min<int64_t>(sizes.wide_part, largest_paired_part(call));
+  const int rows =
+      wanted_tile_rows(call, {usual_rows, fewest_rows, most_rows, largest_part, sizes.grown_tile});
 
   Plan plan = call.start(schedule, reason);
   plan.lanes = rows / call.pack;
   const int64_t packs_in_period = inner * period / call.pack;
   const int64_t slab_bytes = call.rows.width * inner * call.entry_bytes;
-  const bool has_room = slab_bytes <= int64_t{call.device.max_cluster_blocks} * largest_skewed_part;
+  const int64_t room = call.device.max_cluster_blocks * largest_paired_part(call);
+  const bool has_room = slab_bytes <= room;
   const bool is_narrow = inner <= rows || (inner < 2 * rows && has_room);
   if (is_narrow && packs_in_period <= (period > 1 ? kMaxTileThreads : most_lanes)) {
     plan.lanes = packs_in_period;  // One tile takes the whole slab.
@@ -102,6 +108,9 @@ Plan start_by_pack(const Call& call, Schedule schedule, const char* reason) {
   plan.overlaps = period > 1 && !writes_over_input(call.rows);
   if (plan.overlaps) {  // The tiles share the slab evenly, so that the last is not nearly empty.
     const int64_t packs = ceil_div<int64_t>(inner, call.pack) - 1;
+    const int64_t lanes_with_room = room / call.bytes_of(call.rows.width);
+    if (lanes_with_room >= limits.fewest_skewed_lanes)
+      plan.lanes = std::min<int64_t>(plan.lanes, lanes_with_room);
     plan.lanes = ceil_div(packs, ceil_div<int64_t>(packs, plan.lanes - 2)) + 2;
   }
   return plan;
@@ -111,8 +120,10 @@ Plan start_by_entry(const Call& call, Schedule schedule, const char* reason) {
   Plan plan = call.in(Family::kByEntry).start(schedule, reason);
   plan.pack = 1;
   const int64_t inner = call.rows.inner;
-  const int wanted = wanted_tile_rows(
-      call, usual_tile_rows(call, call.limits.line_bytes_by_entry, kMaxTileThreads));
+  const Thresholds& limits = call.limits;
+  const int wanted =
+      wanted_tile_rows(call, {limits.line_bytes_by_entry / call.size, kLineBytes / 2 / call.size,
+                              kMaxTileThreads, limits.largest_cluster_part / 2, limits.part_bytes});
   if (inner <= std::min(wanted * 3 / 2, kMaxTileThreads)) {
     plan.lanes = inner;
     return plan;
@@ -129,9 +140,12 @@ int64_t wanted_parts(const Call& call, const Plan& plan) {
   const int64_t worth_meeting = tiles.bytes() / limits.smallest_part;
   const int64_t to_fill_gpu = std::min(call.device.multiprocessors / tiles.count, worth_meeting);
   // Each part merges every other's summary of each row.
-  const int factor = tiles.rows > kMaxTileThreads / 2 ? 2 : bytes_factor(call, plan);
-  int64_t parts = ceil_div<int64_t>(tiles.bytes(), factor * limits.part_bytes);
-  if (plan.pack > 1 && tiles.bytes() <= limits.portable_cluster * limits.largest_portable_part) {
+  const HeldTileSizes sizes = held_sizes(call, tiles.folded_lines > 1);
+  const int part = tiles.rows > kMaxTileThreads / 2 ? 2 * limits.part_bytes
+                   : plan.pack > 1                  ? sizes.part
+                                                    : limits.part_bytes;
+  int64_t parts = ceil_div<int64_t>(tiles.bytes(), part);
+  if (plan.pack > 1 && tiles.bytes() <= limits.portable_cluster * sizes.portable_part) {
     parts = std::min<int64_t>(parts, limits.portable_cluster);
   }
   if (!call.wants_holding() && call.rows.phase != Phase::kFinish) {
@@ -156,18 +170,21 @@ void fill_in(const Call& call, Plan& plan) {
                               ? part_lines
                               : std::max(std::min(room, limits.round_bytes) / tiles.line_bytes, 1);
 
-  const int thread_bytes = bytes_for_each_thread(call, plan, tiles);
-  const int threads =
-      std::clamp<int64_t>(floor_power_of_two(round_lines * tiles.line_bytes / thread_bytes),
-                          kWarpSize, kMaxTileThreads);
+  const int thread_bytes = plan.pack > 1 ? held_sizes(call, tiles.folded_lines > 1).thread_bytes
+                                         : limits.tile_bytes_by_entry;
+  const int threads = std::clamp<int64_t>(
+      floor_power_of_two(round_lines * tiles.line_bytes / thread_bytes),
+      plan.pack > 1 && tiles.folded_lines == 1 ? 2 * kWarpSize : kWarpSize, kMaxTileThreads);
   // A cluster's merge needs a thread for each row.
   const int fewest = plan.schedule == Schedule::kColumnsCluster ? tiles.rows : 1;
   // By pack, a thread's lines must all start at the same place in a pack.
   const int multiple = plan.pack > 1 ? aligned_lines(call) / tiles.folded_lines : 1;
   const int depth = std::max(threads / plan.lanes / multiple * multiple,
-                                              round_up(ceil_div(fewest, plan.lanes), multiple));
-  plan.threads = plan.lanes * depth;
-  const int lines_at_once = depth * tiles.folded_lines;
+                             round_up(ceil_div(fewest, plan.lanes), multiple));
+  const bool is_lone =
+      plan.pack > 1 && has_lone_strips(call) && plan.lanes >= kWarpSize && fewest == 1;
+  plan.threads = plan.lanes * (is_lone ? 1 : depth);
+  const int lines_at_once = plan.threads / plan.lanes * tiles.folded_lines;
   plan.slots = has_one_round ? ceil_div(round_lines, lines_at_once)
                              : std::max(round_lines / lines_at_once, 1);
   plan.shared_bytes = TileGeometry(call.rows, plan).shared_bytes;
@@ -271,12 +288,10 @@ bool suits_span(const Call& call) {
   const int64_t slab_size = rows.width * rows.inner;
   const bool is_aligned = call.is_bare() ? aligned_lines(call) == 1 : may_stream_packs(call);
   if (is_aligned) return slab_size * call.size < limits.smallest_slab;
-  if (!call.is_bare()) {
-    return slab_size * call.entry_bytes <= limits.largest_walked_slab ||
-           rows.width * call.entry_bytes <= limits.longest_walked_tile;
-  }
-  return slab_size * call.entry_bytes <= limits.span_tile_bytes ||
-         rows.width <= (call.pack == 8 ? limits.longest_span_tile_16_bit : limits.longest_span_tile_32_bit);
+  const int longest_tile = !call.is_bare()  ? limits.longest_walked_tile
+                           : call.pack == 8 ? limits.longest_span_tile_16_bit
+                                            : limits.longest_span_tile_32_bit;
+  return slab_size * call.entry_bytes <= limits.span_tile_bytes || rows.width <= longest_tile;
 }
 
 }  // namespace

@@ -35,7 +35,9 @@ int lanes_in_warp(const Call& call) {
   const int slots = wanted == 2 ? std::min(3, slots_available(call)) : wanted;
   const int64_t for_packs = ceil_power_of_two(ceil_div<int64_t>(call.row_packs(), slots));
   // A single lane would read half a 32-byte sector at a time.
-  int64_t fewest = call.row_packs() < 6 || call.variant != Variant::kPlain ? std::min<int64_t>(call.row_packs(), 2) : 4;
+  int64_t fewest = call.row_packs() < 6 || call.variant != Variant::kPlain
+                       ? std::min<int64_t>(call.row_packs(), 2)
+                       : 4;
   if (call.is_ragged()) {
     // The row has up to two packs' worth of loose entries.
     const int slots_if_few_lanes = ceil_div<int64_t>(call.row_packs(), call.pack);
@@ -85,13 +87,13 @@ bool suits_block_cluster(const Call& call, const Plan& plan) {
     // The more a second pass would cost, the larger the cluster that still pays.
     const Thresholds& limits = call.limits;
     const bool has_small_packs = call.pack * call.size < kPackBytes;
-    const bool gains_little = call.variant == Variant::kMasked
-                                  ? call.pack == 8 && !is_light(call.op)
-                                  : has_small_packs;
+    const bool gains_little =
+        call.variant == Variant::kMasked ? call.pack == 8 && !is_light(call.op) : has_small_packs;
     if (!gains_little || plan.parts <= limits.largest_small_gain_cluster) return true;
   }
   // It must be done in one wave, of which clusters cannot use every place.
-  const int resident = call.op.inputs == 1 ? call.limits.light_cluster_threads : call.limits.heavy_cluster_threads;
+  const int resident =
+      call.op.inputs == 1 ? call.limits.light_cluster_threads : call.limits.heavy_cluster_threads;
   const int64_t places = call.device.multiprocessors * (resident / plan.threads) * 7 / 8;
   return call.has_very_few_rows() || call.rows.outer * plan.parts <= places;
 }
@@ -100,7 +102,9 @@ bool suits_block_cluster(const Call& call, const Plan& plan) {
 // for a warp leaves many. With options, one input gains more than that from registers.
 bool wastes_slots(const Call& call, const Plan& block) {
   const bool is_plain = call.variant == Variant::kPlain;
-  if (call.pack != 8 || has_few_rows(call) || block.lanes > 3 * kWarpSize || (is_plain ? !call.is_bare() : call.op.inputs == 1)) return false;
+  if (call.pack != 8 || has_few_rows(call) || block.lanes > 3 * kWarpSize ||
+      (is_plain ? !call.is_bare() : call.op.inputs == 1))
+    return false;
   const int slots = is_plain ? block.slots : slots_available(call);
   return call.row_packs() * 100 < block.lanes * slots * call.limits.emptiest_block;
 }
@@ -129,7 +133,8 @@ Plan plan_block(const Call& call) {
   }
   // 16-bit entries leave no instructions to spare for empty slots, or for many warps' merges.
   if (call.is_bare() && call.pack == 8 && slots_wanted(call) > 1 && !has_few_rows(call)) {
-    const bool takes_three = lanes_with(3) <= kMaxThreeSlotThreads && lanes_with(3) * 3 <= lanes_with(4) * 4;
+    const bool takes_three =
+        lanes_with(3) <= kMaxThreeSlotThreads && lanes_with(3) * 3 <= lanes_with(4) * 4;
     lanes = lanes_with(takes_three ? 3 : 4);
   }
   return with_lanes(call, plan, std::clamp(lanes, 2 * kWarpSize, most_threads(call)));

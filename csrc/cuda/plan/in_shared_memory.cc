@@ -18,19 +18,24 @@ int64_t part_bytes(const Call& call, int64_t parts) {
 // The fewest parts of which a multiprocessor holds that many.
 int64_t parts_for_blocks(const Call& call, int blocks) {
   int64_t parts = 1;
-  while (parts <= kLargestCluster && part_bytes(call, parts) > call.shared_bytes_for(blocks)) ++parts;
+  while (parts <= kLargestCluster && part_bytes(call, parts) > call.shared_bytes_for(blocks))
+    ++parts;
   return parts;
 }
 
 int64_t parts_by_size(const Call& call) {
   const Thresholds& limits = call.limits;
   if (!is_arithmetic_heavy(call)) {
-    return ceil_div<int64_t>(call.row_bytes(), call.op.inputs == 1 ? limits.light_part_bytes : limits.part_bytes);
+    return ceil_div<int64_t>(call.row_bytes(),
+                             call.op.inputs == 1 ? limits.light_part_bytes : limits.part_bytes);
   }
   // Twice the blocks with half the threads wait less for each other, unless a tanh keeps them busy.
   const int64_t small_parts = parts_for_blocks(call, 2 * limits.heavy_blocks);
-  const bool may_be_small = call.variant != Variant::kPlain && call.options.softcap == 0 && call.pack == 8;
-  return may_be_small && small_parts <= call.most_parts(Schedule::kCluster) ? small_parts : parts_for_blocks(call, limits.heavy_blocks);
+  const bool may_be_small =
+      call.variant != Variant::kPlain && call.options.softcap == 0 && call.pack == 8;
+  return may_be_small && small_parts <= call.most_parts(Schedule::kCluster)
+             ? small_parts
+             : parts_for_blocks(call, limits.heavy_blocks);
 }
 
 int64_t cluster_parts(const Call& call) {
@@ -64,11 +69,12 @@ int staged_threads(const Call& call, const Plan& plan) {
     return std::clamp<int64_t>(floor_power_of_two(packs / limits.heavy_packs), kWarpSize, most);
   }
   const bool is_heavy = is_arithmetic_heavy(call);
-  const int fewest_packs = is_alone ? limits.packs_when_alone
+  const int fewest_packs = is_alone   ? limits.packs_when_alone
                            : is_heavy ? limits.heavy_packs * 2 / call.size
-                                                        : limits.usual_packs;
+                                      : limits.usual_packs;
   // Registers leave room for three heavy blocks on a multiprocessor only with the usual threads.
-  const bool has_few_neighbours = is_alone || plan.shared_bytes > call.shared_bytes_for(is_heavy ? 3 : 5);
+  const bool has_few_neighbours =
+      is_alone || plan.shared_bytes > call.shared_bytes_for(is_heavy ? 3 : 5);
   return std::clamp<int64_t>(floor_power_of_two(packs / fewest_packs),
                              is_alone ? limits.usual_threads : kWarpSize,
                              (has_few_neighbours ? 2 : 1) * limits.usual_threads);

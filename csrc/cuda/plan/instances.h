@@ -118,7 +118,7 @@ JS_INLINE constexpr int stream_slots(Variant variant, int inputs, int pack) {
   return variant == Variant::kPlain ? 4 / inputs : variant == Variant::kGeneral ? 1 : 16 / pack;
 }
 
-inline constexpr int kMaxTileThreads = 256, kMaxHeldTileThreads = 512;
+inline constexpr int kMaxTileThreads = 256;
 // Where a tile is streamed by pack: a thread's rows, and the most lines that its float32 sums take.
 inline constexpr int kStreamedRows = 4, kMostStreamedLines = 256;
 inline constexpr int kMaxMergeThreads = 512;

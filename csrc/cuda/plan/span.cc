@@ -7,12 +7,12 @@
 namespace jax_softmax::cuda {
 namespace {
 
-// Whole turns of the block's teams if there is room, and runs that start on a pack in any dtype.
-int slabs_near(const Rows& rows, const Plan& plan, int64_t wanted) {
-  const int aligned = kLargestPack / std::gcd<int64_t>(rows.width * rows.inner, kLargestPack);
-  if (rows.inner > 1 && wanted < aligned) return std::max<int64_t>(wanted, 1);
-  const int multiple = rows.inner > 1 ? aligned : std::max(aligned, plan.threads / plan.lanes);
-  return std::max<int64_t>(wanted / multiple, 1) * multiple;
+// Runs of this many slabs start on a pack in any dtype, which makes them cheaper to copy. Slabs so
+// large that a block has no room for as many go one by one.
+int slabs_in_unit(const Call& call) {
+  const int64_t slab_size = call.rows.width * call.rows.inner;
+  const int aligned = kLargestPack / std::gcd<int64_t>(slab_size, kLargestPack);
+  return aligned * slab_size * call.entry_bytes <= call.limits.span_tile_bytes ? aligned : 1;
 }
 
 // The tiles share the slab evenly. A skewed run leaves a pack spare, so that the packs which it
@@ -21,7 +21,8 @@ int tile_rows_near(const Call& call, int64_t wanted) {
   const int64_t inner = call.rows.inner;
   const int64_t most = floor_power_of_two(std::max<int64_t>(wanted, 2 * kLargestPack)) -
                        (inner % call.pack ? kLargestPack : 0);
-  const int unit = inner % call.pack ? kLargestPack : std::min<int64_t>(most, kLineBytes / call.size);
+  const int unit =
+      inner % call.pack ? kLargestPack : std::min<int64_t>(most, kLineBytes / call.size);
   return round_up<int64_t>(ceil_div(inner, ceil_div(inner, most)), unit);
 }
 
@@ -46,18 +47,22 @@ Plan plan_span(const Call& call) {
   const int64_t to_fill_gpu = rows.count() / (limits.span_blocks * call.device.multiprocessors);
   const auto rows_in = [&](int bytes) { return std::min(bytes / row_bytes, to_fill_gpu); };
   const int run_bytes = limits.span_bytes * (is_held ? call.op.inputs : 1);
-  const bool has_small_slabs = rows.inner == 1 || slab_bytes <= run_bytes;
+  const bool has_small_slabs = rows.inner == 1 || slabs_in_unit(call) * slab_bytes <= run_bytes;
   plan.threads = is_held && has_small_slabs ? limits.held_span_threads : limits.narrow_threads;
   if (rows.inner == 1 || slab_bytes <= limits.span_tile_bytes) {
-    plan.slabs = slabs_near(rows, plan, rows_in(run_bytes) / rows.inner);
+    // Along the last axis, each team of lanes also gets as many rows as the others.
+    const int unit = std::max(slabs_in_unit(call), rows.inner == 1 ? plan.threads / plan.lanes : 1);
+    plan.slabs = std::max<int64_t>(rows_in(run_bytes) / rows.inner / unit, 1) * unit;
   } else {
     plan.slabs = 1;
     const int fewest = plan.threads / plan.lanes;
-    const int tile_rows = tile_rows_near(call, std::max<int64_t>(rows_in(limits.span_tile_bytes), fewest));
+    const int tile_rows =
+        tile_rows_near(call, std::max<int64_t>(rows_in(limits.span_tile_bytes), fewest));
     if (tile_rows < rows.inner) plan.tile_rows = tile_rows;
   }
   plan.shared_bytes = SpanGeometry(rows, plan).layout.bytes;
-  return plan.shared_bytes <= call.shared_bytes_for(limits.fewest_span_blocks) ? plan : refusal(kTooWide);
+  return plan.shared_bytes <= call.shared_bytes_for(limits.fewest_span_blocks) ? plan
+                                                                               : refusal(kTooWide);
 }
 
 Plan choose_span(const Call& call) {

@@ -19,11 +19,11 @@ struct SpanGeometry {
   Divisor by_tiles_across;
 
   // In shared memory, in entries.
-  int pitch;                    // From one entry of a row to the next.
-  int row_step;                 // From one row to the next.
-  int slab_gap = 0;             // What comes on top of that from one slab to the next,
-  uint32_t slabs_per_row = 0;   // and 1 / inner with 32 bits after the point, rounded up.
-  int spread = 1;               // Rows from that of one team of lanes to that of the next.
+  int pitch;                   // From one entry of a row to the next.
+  int row_step;                // From one row to the next.
+  int slab_gap = 0;            // What comes on top of that from one slab to the next,
+  uint32_t slabs_per_row = 0;  // and 1 / inner with 32 bits after the point, rounded up.
+  int spread = 1;              // Rows from that of one team of lanes to that of the next.
   SharedArrays layout;
 
   SpanGeometry(const Rows& rows, const Plan& plan)

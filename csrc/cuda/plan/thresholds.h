@@ -6,6 +6,17 @@ namespace jax_softmax::cuda {
 
 inline constexpr int kKB = 1024;
 
+// The shape of a tile that is held by pack. With two inputs, `second_input` percent is added to
+// each size that is marked *.
+struct HeldTileSizes {
+  int grown_tile;     // * A tile of short rows takes more rows, up to this size.
+  int part;           // * A block's share of a tile, as a rule.
+  int portable_part;  // Up to this size, a portable cluster beats twice as many smaller parts.
+  int wide_part;      // * A tile takes fewer rows if the largest cluster's parts would be larger.
+  int thread_bytes;   // * A thread pays for a merge once for each of its rows.
+  int second_input;
+};
+
 struct Thresholds {
   int usual_threads = 256;
   // For rows narrower than a warp's share. Smaller blocks leave a multiprocessor sooner.
@@ -19,8 +30,6 @@ struct Thresholds {
 
   // A block's run, or that of each input where rows are held. Larger blocks end less evenly.
   int span_bytes = 8 * kKB;
-  // Along another axis, the largest slab that stays whole where rows are not held.
-  int largest_walked_slab = 16 * kKB;
   // On each multiprocessor, before a block's run grows to that size.
   int span_blocks = 4;
   // That a multiprocessor must have room for.
@@ -29,9 +38,9 @@ struct Thresholds {
   int span_tile_bytes = 32 * kKB;
   // Where rows are held, a thread's set-up is a large share of its work.
   int held_span_threads = 64;
-  // The longest rows along another axis whose tiles go this way: 16-bit or 32-bit entries that
-  // could go by pack if their lines were aligned, and bytes for the rest.
-  int longest_span_tile_16_bit = 32, longest_span_tile_32_bit = 16, longest_walked_tile = 160;
+  // The longest rows along another axis whose tiles go this way: if they are held but their lines
+  // are skewed, and if they are not held.
+  int longest_span_tile_16_bit = 32, longest_span_tile_32_bit = 16, longest_walked_tile = 40;
   // A thread's entries of a row that it does not hold in registers.
   int span_entries = 64;
   // Under this many packs, a ragged row would leave too many of a warp's lanes without one.
@@ -114,21 +123,24 @@ struct Thresholds {
   int streamed_threads = 2048;
   // What goes through shared memory at a time, when a tile is not held.
   int round_bytes = 32 * kKB;
-  // A thread's bytes of a tile. It pays for a merge once for each of its rows, and that merge has
-  // the most steps where the tile is one run.
-  int tile_bytes_by_pack = 96, tile_bytes_in_one_run = 160, tile_bytes_by_entry = 128;
+  // Tiles that are held by pack. In one run, a tile is a whole slab of skewed lines.
+  HeldTileSizes aligned_16_bit = {12 * kKB, 40 * kKB, 72 * kKB, 32 * kKB, 128, 0};
+  HeldTileSizes skewed_16_bit = {16 * kKB, 36 * kKB, 92 * kKB, 28 * kKB, 128, 50};
+  HeldTileSizes one_run_16_bit = {16 * kKB, 40 * kKB, 0, 92 * kKB, 144, 50};
+  HeldTileSizes aligned_32_bit = {16 * kKB, 64 * kKB, 80 * kKB, 68 * kKB, 96, 0};
+  HeldTileSizes skewed_32_bit = {40 * kKB, 56 * kKB, 104 * kKB, 68 * kKB, 96, 0};
   int widest_tile_lanes = 128;
-  // A line of a tile that is taken by pack.
-  int line_bytes_by_pack = 256;
-  // Where lines start within a sector, neighbouring tiles both touch it, so tiles are wider.
-  int ragged_tile_rows = 128;
-  // Two lanes of a skewed tile repeat its neighbours' work, so it stays wide for as long as a
-  // multiprocessor has room for two parts, each of this size with its table.
-  int largest_skewed_part = 110 * kKB;
-  // Up to this size, the parts of a portable cluster beat twice as many smaller ones.
-  int largest_portable_part = 64 * kKB;
+  // Of a tile that is held by pack. Where lines start within a sector, neighbouring tiles both
+  // touch it, so tiles are wider.
+  int held_tile_rows = 64, ragged_tile_rows = 128;
+  // Two lanes of a skewed tile repeat its neighbours' work, so it takes no fewer than this.
+  int fewest_skewed_lanes = 6;
+  // Up to this size of its packs, a thread has its 16-bit rows to itself, and merges nothing.
+  int largest_lone_strip = 416;
   // If a thread has less of each of its rows than this, a skewed tile is faster by entry.
   int fewest_skewed_bytes = 8;
+  // A thread's bytes of a tile that is taken by entry.
+  int tile_bytes_by_entry = 128;
   // A line of a tile that is taken by entry. Its two ends are written in pieces.
   int line_bytes_by_entry = 256;
   // A tile of a smaller slab would leave most of a block idle.

@@ -31,9 +31,12 @@ struct TileReader {
   // The lines of a tile that is as wide as the slab follow each other, as one run.
   __device__ __forceinline__ Copy copy_of(int64_t first_line, int lines) const {
     const bool is_one_run = geometry.tiles_across == 1;
-    return {rows(), geometry.layout, geometry.pitch,
+    return {rows(),
+            geometry.layout,
+            geometry.pitch,
             (tile.outer * rows().width + first_line) * rows().inner + tile.first_across,
-            is_one_run ? lines > 0 : lines, is_one_run ? lines * tile.rows : tile.rows};
+            is_one_run ? lines > 0 : lines,
+            is_one_run ? lines * tile.rows : tile.rows};
   }
 
   // Writing goes backwards: the last round is still on the chip, and those before it are the

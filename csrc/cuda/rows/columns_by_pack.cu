@@ -40,13 +40,13 @@ __device__ __forceinline__ void merge_strips(SummaryOf<Op> (&summaries)[N],
   }
 }
 
-// As many of a multiprocessor's threads as leave each the registers for its summaries.
+// As many blocks as leave a thread registers for its summaries.
 template <class Op, class Format>
-constexpr int kResidentThreads = kFieldCount<Op> * Format::kPack <= 16 ? 768 : kMaxHeldTileThreads;
+constexpr int kResidentBlocks = kFieldCount<Op> * Format::kPack <= 16 ? 3 : 2;
 
 // For Phase::kWhole, with a tile that fits in shared memory.
 template <class Op, class Format>
-__global__ void __launch_bounds__(kResidentThreads<Op, Format>, 1)
+__global__ void __launch_bounds__(kMaxTileThreads, kResidentBlocks<Op, Format>)
     held_columns_kernel(const __grid_constant__ Rows rows,
                         const __grid_constant__ TileGeometry geometry, unsigned ahead) {
   constexpr int N = Format::kPack;

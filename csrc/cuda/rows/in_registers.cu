@@ -17,14 +17,16 @@ enum class Scope { kBlock, kCluster, kEither };
 // slots get 48, where the compiler would take as many as for four.
 template <class Op, class Format, int kSlots>
 constexpr int kResidentBlocks =
-    !Format::kHasOptions ? (kSlots == 3 ? 5 : 0)
+    !Format::kHasOptions                                               ? (kSlots == 3 ? 5 : 0)
     : is_light(kFacts<Op>) && Format::kHasBias == (Format::kPack == 8) ? 3
                                                                        : 2;
 
 // Threads along x share a row, and along y take different ones.
 template <class Op, class Format, int kSlots, Scope kScope>
-__global__ void __launch_bounds__(kSlots == 3 ? kMaxThreeSlotThreads : max_register_threads(Format::kVariant, kFacts<Op>, Format::kPack,
-                                                       kScope == Scope::kCluster),
+__global__ void __launch_bounds__(kSlots == 3 ? kMaxThreeSlotThreads
+                                              : max_register_threads(Format::kVariant, kFacts<Op>,
+                                                                     Format::kPack,
+                                                                     kScope == Scope::kCluster),
                                   kResidentBlocks<Op, Format, kSlots>)
     in_registers_kernel(const __grid_constant__ typename Format::Params params, int granule,
                         Sharing sharing, int part_packs, int rows_ahead) {
@@ -42,7 +44,7 @@ __global__ void __launch_bounds__(kSlots == 3 ? kMaxThreeSlotThreads : max_regis
   const RowCut<N, int> cut(row * rows.inputs[0].outer_stride, width, granule);
   const int begin = part * part_packs, packed = cut.packs * N;
   const int packs = in_cluster ? min(cut.packs - begin, part_packs) : cut.packs;
-  if (Format::kHasOptions && rows_ahead && threadIdx.x == 0 &&
+  if (Format::kHasOptions && in_cluster && rows_ahead && threadIdx.x == 0 &&
       row + rows_ahead < rows.outer) {
     (Streams<Op, Format>::at(rows, row + rows_ahead) + begin * N).prefetch(packs * N);
   }
@@ -67,7 +69,8 @@ auto instance_for(const Plan& plan) {
   } else {
     // Fewer slots take fewer registers.
     if constexpr (Format::kPack == 8 && is_light(kFacts<Op>)) {
-      if (plan.parts == 1 && plan.slots == 3 && plan.threads <= kMaxThreeSlotThreads) return in_registers_kernel<Op, Format, 3, Scope::kBlock>;
+      if (plan.parts == 1 && plan.slots == 3 && plan.threads <= kMaxThreeSlotThreads)
+        return in_registers_kernel<Op, Format, 3, Scope::kBlock>;
     }
     return plan.parts > 1    ? in_registers_kernel<Op, Format, kMostSlots, Scope::kCluster>
            : plan.slots == 1 ? in_registers_kernel<Op, Format, 1, Scope::kBlock>
@@ -89,7 +92,7 @@ cudaError_t launch_in_registers(const Launch& launch) {
   return visit_instance<Family::kHolding>(launch, [&](auto op, auto format) {
     return enqueue(instance_for<decltype(op), decltype(format)>(plan), grid, launch.stream,
                    format.params(launch.problem), plan.granule, sharing, part_packs,
-                   plan.ahead / plan.parts * rows_per_block);
+                   plan.ahead / plan.parts);
   });
 }
 

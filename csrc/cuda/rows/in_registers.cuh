@@ -79,7 +79,8 @@ __device__ __forceinline__ void run_in_registers(const typename Format::Params& 
   const auto for_each_batch = [&](bool with_empty_slots, auto visit) {
     for_each_index<kBatches>([&](int i) {
       const int index = lane + i * lanes;
-      if (Packs::kSlots == 1 && !with_empty_slots && i >= kSureSlots && index >= share.packs) return;
+      if (Packs::kSlots == 1 && !with_empty_slots && i >= kSureSlots && index >= share.packs)
+        return;
       visit(held[i], first + i * (lanes * N * share.step),
             Packs::of(share.first, index, lanes, share.packs));
     });
@@ -96,8 +97,9 @@ __device__ __forceinline__ void run_in_registers(const typename Format::Params& 
   if constexpr (kPadsSlots) {
     for_each_index<kBatches>([&](int i) { held[i].bits = neutral_bits<Op, Format>(); });
   }
-  for_each_batch(false,
-      [&](auto& own, const auto& place, const auto& batch) { row.load(place, batch, own.bits); });
+  for_each_batch(false, [&](auto& own, const auto& place, const auto& batch) {
+    row.load(place, batch, own.bits);
+  });
   auto own_summary = SummaryOf<Op>::start(given);
   for_each_batch(kPadsSlots, [&](auto& own, const auto& place, const auto& batch) {
     const unsigned keep = row.kept(batch);
@@ -106,7 +108,8 @@ __device__ __forceinline__ void run_in_registers(const typename Format::Params& 
     own.pack.cover(own_summary);
   });
   own_summary.clamp();
-  for_each_batch(kPadsSlots, [&](auto& own, const auto&, const auto&) { own.pack.add_to(own_summary, given); });
+  for_each_batch(kPadsSlots,
+                 [&](auto& own, const auto&, const auto&) { own.pack.add_to(own_summary, given); });
 
   const auto summary =
       merge_parts(kInSharedMemory ? merge_lanes(own_summary, lanes) : merge_team(own_summary));

@@ -82,10 +82,12 @@ __device__ __forceinline__ bool hold_tiny_rows(const SpanRows<Op, Format>& span)
     };
     if (rows.inner == 1) {
 #pragma unroll 2
-      for (int row = threadIdx.y; row < span.count; row += blockDim.y) hold(span.shared + row * kWidth, 1);
+      for (int row = threadIdx.y; row < span.count; row += blockDim.y)
+        hold(span.shared + row * kWidth, 1);
     } else {
 #pragma unroll 1
-      for (int row = threadIdx.y; row < span.count; row += blockDim.y) hold(span.start_of(row), span.geometry.pitch);
+      for (int row = threadIdx.y; row < span.count; row += blockDim.y)
+        hold(span.start_of(row), span.geometry.pitch);
     }
     return true;
   }
@@ -129,11 +131,11 @@ __global__ void __launch_bounds__(kMaxSpanThreads, 4)
   wait_for_copies();
   __syncthreads();
 
-  const SpanRows<Op, Format> own_rows{span, copy.shared(), place.first_row, place.rows, place.rows == span.slabs ? span.spread : 1};
+  const SpanRows<Op, Format> own_rows{span, copy.shared(), place.first_row, place.rows,
+                                      place.rows == span.slabs ? span.spread : 1};
   if constexpr (Format::kPack > 1) {
     own_rows.for_each([&](int64_t row, const Streams<Op, Format>& start, bool exists) {
-      SpanReader<Op, Format> reader{
-          {params, row}, {start, span.pitch}, row, exists};
+      SpanReader<Op, Format> reader{{params, row}, {start, span.pitch}, row, exists};
       run_phase<Op, Format, Duties::kAnyPhase>(rows, row, reader);
     });
     if (rows.phase == Phase::kSummarise) return;

@@ -1,5 +1,6 @@
 // Moves runs of entries between global and shared memory in packs of 16 bytes, though the runs
-// start anywhere. Each lies in shared memory as far from a 16-byte boundary as it does in the array.
+// start anywhere. Each lies in shared memory as far from a 16-byte boundary as it does in the
+// array.
 #pragma once
 
 #include "cuda/device/streams.cuh"
@@ -27,7 +28,9 @@ struct Runs {
     runs.for_each_edge([](uint16_t& to, const uint16_t& from) { to = from; });
   }
 
-  static __device__ __forceinline__ void fill_pack(char* global, char* shared) { start_copy(shared, global); }
+  static __device__ __forceinline__ void fill_pack(char* global, char* shared) {
+    start_copy(shared, global);
+  }
   static __device__ __forceinline__ void write_pack(char* global, char* shared) {
     __stwb(reinterpret_cast<uint4*>(global), *reinterpret_cast<const uint4*>(shared));
   }
@@ -36,7 +39,8 @@ struct Runs {
   template <class Visit>
   __device__ __forceinline__ void for_each_aligned_pack(Visit visit) const {
 #pragma unroll 2
-    for (unsigned offset = thread() * kPackBytes; offset < bytes; offset += threads() * kPackBytes) {
+    for (unsigned offset = thread() * kPackBytes; offset < bytes;
+         offset += threads() * kPackBytes) {
       visit(global + offset, dynamic_shared_memory() + shared + offset);
     }
   }
