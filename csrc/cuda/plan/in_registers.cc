@@ -34,7 +34,8 @@ int lanes_in_warp(const Call& call) {
   const int wanted = slots_wanted(call);
   const int slots = wanted == 2 ? std::min(3, slots_available(call)) : wanted;
   const int64_t for_packs = ceil_power_of_two(ceil_div<int64_t>(call.row_packs(), slots));
-  // A single lane would read half a 32-byte sector at a time.
+  // A single lane would read half a 32-byte sector at a time, and two lanes only one sector. That
+  // costs a plain row of six packs more than idle slots do.
   int64_t fewest = call.row_packs() < 6 || call.variant != Variant::kPlain
                        ? std::min<int64_t>(call.row_packs(), 2)
                        : 4;

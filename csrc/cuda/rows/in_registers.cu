@@ -11,13 +11,19 @@ namespace {
 // Who may share a row. A plain kernel is so short that it pays to know this at compile time.
 enum class Scope { kBlock, kCluster, kEither };
 
+#if __CUDA_ARCH__ >= 800
+constexpr int kThreeSlotBlocks = 5;
+#else
+constexpr int kThreeSlotBlocks = 4;  // These GPUs have threads for no more.
+#endif
+
 // Blocks of the largest size that a multiprocessor must have registers for, or 0 to leave them to
 // the compiler. These give 64 registers to masked 16-bit entries, 80 with either a bias or wider
 // entries, and 128 with both or to an op that is not light. With fewer, they spill. Three plain
 // slots get 48, where the compiler would take as many as for four.
 template <class Op, class Format, int kSlots>
 constexpr int kResidentBlocks =
-    !Format::kHasOptions                                               ? (kSlots == 3 ? 5 : 0)
+    !Format::kHasOptions ? (kSlots == 3 ? kThreeSlotBlocks : 0)
     : is_light(kFacts<Op>) && Format::kHasBias == (Format::kPack == 8) ? 3
                                                                        : 2;
 
