@@ -1,6 +1,7 @@
 """The distributions and the attention options on every CUDA schedule, against float64."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def shapes(schedule):  # noqa: F811
-    """An aligned shape and one that is not. Rows lie along axis 1."""
+    """An aligned shape, and one or more that are not. Rows lie along axis 1."""
     return SHAPES[schedule]
 
 
@@ -27,7 +28,7 @@ def per_row(shape, seed):
 
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
 def test_a_plain_distribution(shapes, name):
-    for shape, dtype in zip(shapes, ("float32", "bfloat16"), strict=True):
+    for shape, dtype in zip(shapes, itertools.cycle(("float32", "bfloat16"))):
         x = random_values(shape, dtype)
         x[1], x[2, 3] = x[1] + x.dtype.type(1000), 25
         check(name, "cuda", x, axis=1)
@@ -35,7 +36,7 @@ def test_a_plain_distribution(shapes, name):
 
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
 def test_a_distribution_with_every_option(shapes, name):
-    for shape, softcap in zip(shapes, (None, 6.0), strict=True):
+    for shape, softcap in zip(shapes, itertools.cycle((None, 6.0))):
         x = random_values(shape, "float16")
         second = second_inputs(name, np.float32(x), 1)
         x[1, 1:-1] = -np.inf
@@ -48,7 +49,7 @@ def test_a_distribution_with_every_option(shapes, name):
 @pytest.mark.parametrize("name", NORMALISERS)
 @pytest.mark.parametrize("fill", [-1.0, -1e30], ids=str)
 def test_fill_and_sink(shapes, name, fill):
-    for shape, wrt in zip(shapes, (["x", "sink"], ["x", "sink", "scale"]), strict=True):
+    for shape, wrt in zip(shapes, itertools.cycle((["x", "sink"], ["x", "sink", "scale"]))):
         rows = shape[:1] + shape[2:]
         lengths = np.random.default_rng(3).integers(-1, shape[1] + 2, rows, np.int32)
         options = {"sink": random_values(rows, seed=2), "scale": per_row(shape, 1), "fill": fill}
