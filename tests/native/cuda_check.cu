@@ -7,6 +7,7 @@
 
 #include "cuda/launch.h"
 #include "cuda/sample/launch.h"
+#include "device_copies.h"
 #include "merge_cases.h"
 #include "reference.h"
 #include "sample_cases.h"
@@ -29,90 +30,6 @@ std::map<std::string, int> planned_schedules, refusals;
 cuda::DeviceFacts device;
 bool is_exact = false;
 std::string current_case;
-
-// A fault in a kernel ends the process's use of the GPU.
-void require(cudaError_t error) {
-  if (error == cudaSuccess) return;
-  tally.record("CUDA error", current_case, cudaGetErrorString(error));
-  tally.report("stopped");
-  std::exit(2);
-}
-
-class DeviceCopies {
- public:
-  ~DeviceCopies() {
-    if (!is_exact) return;
-    for (const Copy& copy : copies_) cudaFree(copy.address);
-  }
-
-  void* operator()(Bytes& bytes) {
-    copies_.push_back({&bytes, is_exact ? allocate(bytes) : append(bytes)});
-    return copies_.back().address;
-  }
-
-  void upload() {
-    if (is_exact) return;
-    image_.resize(image_.size() + kGuardBytes, kGuard);
-    require(cudaMemcpy(arena(), image_.data(), image_.size(), cudaMemcpyHostToDevice));
-  }
-
-  // Returns a fault, or nothing. A scratch may be left unwritten, so it is not read.
-  std::string download(const void* scratch = nullptr) {
-    require(cudaDeviceSynchronize());
-    if (!is_exact)
-      require(cudaMemcpy(image_.data(), arena(), image_.size(), cudaMemcpyDeviceToHost));
-    for (const auto& [bytes, address] : copies_) {
-      if (!is_exact) {
-        unsigned char* const start = &image_[address - arena()];
-        std::memcpy(bytes->data(), start, bytes->size());
-        std::memset(start, kGuard, bytes->size());
-      } else if (address != scratch) {
-        require(cudaMemcpy(bytes->data(), address, bytes->size(), cudaMemcpyDeviceToHost));
-      }
-    }
-    return is_blank(image_) ? "" : "a guard byte was written";
-  }
-
- private:
-  static constexpr unsigned char kGuard = 0xff;  // A NaN in every dtype, so stray reads show too.
-  static constexpr size_t kGuardBytes = 4096, kArenaBytes = 256 << 20;
-
-  struct Copy {
-    Bytes* bytes;
-    unsigned char* address;
-  };
-
-  static bool is_blank(const Bytes& bytes) {
-    return std::all_of(bytes.begin(), bytes.end(), [](unsigned char b) { return b == kGuard; });
-  }
-
-  static unsigned char* arena() {
-    static unsigned char* start = nullptr;
-    if (!start) require(cudaMalloc(&start, kArenaBytes));
-    return start;
-  }
-
-  unsigned char* append(const Bytes& bytes) {
-    const size_t offset = round_up<size_t>(image_.size() + kGuardBytes, 256);
-    if (offset + bytes.size() + kGuardBytes > kArenaBytes) require(cudaErrorMemoryAllocation);
-    image_.resize(offset, kGuard);
-    image_.insert(image_.end(), bytes.begin(), bytes.end());
-    return arena() + offset;
-  }
-
-  // An output starts blank and is left unwritten here, so that initcheck sees stray reads.
-  static unsigned char* allocate(const Bytes& bytes) {
-    unsigned char* address;
-    require(cudaMalloc(&address, bytes.size()));
-    if (!is_blank(bytes) || bytes.size() <= 8) {
-      require(cudaMemcpy(address, bytes.data(), bytes.size(), cudaMemcpyHostToDevice));
-    }
-    return address;
-  }
-
-  std::vector<Copy> copies_;
-  Bytes image_;  // Of the arena.
-};
 
 cuda::Schedule schedule_named(std::string_view name) {
   const auto names = std::begin(cuda::kScheduleNames), end = std::end(cuda::kScheduleNames);
@@ -142,7 +59,7 @@ void run(const RowsCase& spec, const std::string& forced, int64_t scratch_words,
 
   RowsData data(spec);
   const RowsData before = data;
-  DeviceCopies copies;
+  DeviceCopies copies(is_exact);
   const Problem problem = data.problem(std::ref(copies));
   const cuda::Plan plan = cuda::plan_rows(problem, request, device);
   if (plan.refusal && request.schedule) return void(++refusals[forced]);
@@ -162,7 +79,7 @@ void run(const MergeCase& spec) {
   current_case = spec.name();
   if (!tally.should_run(current_case)) return;
   MergeData data(spec);
-  DeviceCopies copies;
+  DeviceCopies copies(is_exact);
   const auto [merge, gradient] = data.problems(std::ref(copies));
   copies.upload();
   std::string fault = cuda::launch_merge(merge, nullptr);
@@ -333,7 +250,7 @@ void run_samples() {
       current_case = spec.name();
       if (parts > device.max_cluster_blocks || !tally.should_run(current_case)) continue;
       SampleData data(spec);
-      DeviceCopies copies;
+      DeviceCopies copies(is_exact);
       const auto [draws, filters] = data.problems(std::ref(copies));
       cuda::SamplePlan plan = parts ? cuda::plan_sample(draws, device, parts, threads)
                                     : cuda::plan_sample(draws, device);
@@ -398,6 +315,15 @@ int run_all(int count, char** arguments) {
 }
 
 }  // namespace
+
+// A fault in a kernel ends the process's use of the GPU.
+void require(cudaError_t error) {
+  if (error == cudaSuccess) return;
+  tally.record("CUDA error", current_case, cudaGetErrorString(error));
+  tally.report("stopped");
+  std::exit(2);
+}
+
 }  // namespace jax_softmax::check
 
 int main(int count, char** arguments) { return jax_softmax::check::run_all(count, arguments); }
