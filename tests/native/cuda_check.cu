@@ -19,6 +19,7 @@ namespace {
 constexpr char kUsage[] = R"(cuda_check [options]
   --share I/N   run every N-th case from the I-th, counting from 0, so that N processes run them all
   --only TEXT   run the cases whose names contain this, such as "staged " or "loss/whole"
+  --skip TEXT   leave out the cases whose names contain this
   --rounds N    draws of each op and phase on each forced shape, taking the variants in turn (3)
   --planned N   drawn shapes, which get the planner's schedule (600)
   --exact       give each array an allocation of its own size, for compute-sanitizer. XLA's pooled
@@ -284,6 +285,9 @@ int run_all(int count, char** arguments) {
       is_all = false;
     } else if (option == "--only" && has_value) {
       tally.set_filter(arguments[++i]);
+      is_all = false;
+    } else if (option == "--skip" && has_value) {
+      tally.set_exclusion(arguments[++i]);
       is_all = false;
     } else if ((option == "--rounds" || option == "--planned") && has_value) {
       (option == "--rounds" ? rounds : planned) = std::atoi(arguments[++i]);

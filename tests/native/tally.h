@@ -14,10 +14,12 @@ class Tally {
     return std::sscanf(text, "%d/%d", &share_, &shares_) == 2 && share_ >= 0 && share_ < shares_;
   }
   void set_filter(std::string text) { filter_ = std::move(text); }
+  void set_exclusion(std::string text) { exclusion_ = std::move(text); }
   bool has_filter() const { return !filter_.empty(); }
 
   // Every process must ask about every case, in the same order.
   bool should_run(const std::string& name) {
+    if (!exclusion_.empty() && name.find(exclusion_) != name.npos) return false;
     return name.find(filter_) != name.npos && asked_++ % shares_ == share_;
   }
 
@@ -49,7 +51,7 @@ class Tally {
   };
 
   int share_ = 0, shares_ = 1, asked_ = 0;
-  std::string filter_;
+  std::string filter_, exclusion_;
   std::map<std::string, Line> lines_;
 };
 
