@@ -79,9 +79,9 @@ class EntropyFunction(RowFunction):
 
         log_prob = entropy = None
         if self.labels is not None:
-            is_possible = self._is_possible(row)
-            own, others = only(is_possible, row.own, 1), only(is_possible, normaliser(row.others))
-            log_prob = only(is_possible, label_log_prob(own, others, self._exponent(row)), -jnp.inf)
+            is_live = self._depends_on_the_row(row)
+            own, others = only(is_live, row.own, 1), only(is_live, normaliser(row.others))
+            log_prob = only(is_live, label_log_prob(own, others, self._exponent(row)), -jnp.inf)
         if with_entropy:
             exp_sum = or_one(row.exp_sum)
             entropy = at_least_zero(jnp.log(exp_sum) - row.moment / exp_sum)
@@ -100,10 +100,9 @@ class EntropyFunction(RowFunction):
                     weighed(d_entropy, row.own / exp_sum * (mean - self._exponent(row)))
                 )
         if labels is not None and given.log_prob is not None:
-            # A label of probability 0 keeps its -inf whatever changes, and its entry may hold NaN.
-            is_possible = self._is_possible(row)
-            d_log_prob = self.own_share(only(is_possible, given.log_prob))
-            labels = jnp.where(is_possible, labels, -1)
+            d_log_prob = self.own_share(only(self._depends_on_the_row(row), given.log_prob))
+            # A masked label's entry may hold NaN.
+            labels = jnp.where(self._is_possible(row), labels, -1)
             factors.append(-d_log_prob)
             at_labels.append(weighed(d_log_prob, row.others / exp_sum))
         op = LossGrad(
@@ -122,6 +121,10 @@ class EntropyFunction(RowFunction):
 
     def _is_possible(self, row: Entropy) -> Array:
         return row.picked != -jnp.inf
+
+    def _depends_on_the_row(self, row: Entropy) -> Array:
+        """A label of probability 0 gives a constant -inf, unless that would hide a NaN or +inf."""
+        return self._is_possible(row) | ~jnp.isfinite(row.exp_sum)
 
     def _exponent(self, row: Entropy) -> Array:
         """The label's. It is 0 for one that is not possible."""

@@ -84,6 +84,22 @@ def test_special_rows(name, backend):
 
 
 @over("log_prob")
+@pytest.mark.optimised
+@pytest.mark.parametrize("width", [9, 131073])
+def test_an_impossible_label_does_not_hide_a_nan_or_an_infinity(name, backend, width):
+    x, labels = random_values((6, width)), np.int32([2, 2, 2, 3, 3, 3])
+    x[:, 3], x[[0, 3], 5], x[[1, 4], 5] = -INF, np.nan, INF
+    where = np.arange(width) != 2
+    call = functools.partial(jax_softmax.log_prob, labels=labels, where=where, backend=backend)
+    value, pullback = run_on(backend, functools.partial(jax.vjp, call), x)
+    gradient = np.asarray(pullback(np.ones(6, "f4"))[0])
+    np.testing.assert_array_equal(value, [np.nan, np.nan, -INF] * 2)
+    assert np.isnan(gradient[[0, 1, 3, 4], 5]).all()
+    assert not gradient[[2, 5]].any()
+    assert not gradient[:, 2].any()
+
+
+@over("log_prob")
 def test_labels_that_are_masked_impossible_or_out_of_range(name, backend):
     x, labels = random_values((6, 9)), np.int32([2, 3, 4, -1, 9, 2**31 - 1])
     x[1, 3], x[0, 2] = -INF, np.nan

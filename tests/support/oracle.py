@@ -142,7 +142,8 @@ class _LogProb(_Distribution):
         self.locate(labels)
 
     def result(self):
-        return np.where(self.is_valid, self.at_label(self.log_p), np.nan)
+        is_sound = self.sum(np.isnan(self.shifted) | (self.shifted == np.inf)) == 0
+        return np.where(self.is_valid & is_sound, self.at_label(self.log_p), np.nan)
 
     def terms(self, cotangent, add):
         is_constant = self.result() == -np.inf
