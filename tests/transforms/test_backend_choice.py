@@ -7,6 +7,7 @@ import warnings
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from subjects import SUBJECTS
 
@@ -139,9 +140,11 @@ def test_an_eager_call_is_no_slower_than_jax_nn(backend):
     x = jnp.asarray(X)
 
     def seconds(function):
-        return min(timeit.repeat(lambda: function(x).block_until_ready(), number=5, repeat=100))
+        return timeit.timeit(lambda: function(x).block_until_ready(), number=5)
 
-    assert seconds(softmax) <= seconds(jax.nn.softmax)
+    # In turns, so that both meet the same load from other processes.
+    ours, stock = np.min([(seconds(softmax), seconds(jax.nn.softmax)) for _ in range(100)], axis=0)
+    assert ours <= stock
 
 
 def test_python_m_reports_backends_errors_and_times(backend):
