@@ -1,12 +1,14 @@
 """Infinities, NaN and the ends of each dtype's range, wherever in a row they lie."""
 
+import itertools
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_softmax
 from support import DTYPES, assert_close, random_values
-from support.checks import DROP_INS, FUNCTIONS, KERNELS, check, over
+from support.checks import DISTRIBUTIONS, DROP_INS, FUNCTIONS, KERNELS, check, over
 
 pytestmark = pytest.mark.optimised
 
@@ -33,6 +35,22 @@ def test_the_table_of_special_values(name, backend, dtype):
     where = np.array([True, True, False])
     value, _ = check(name, backend, np.array(rows, jnp.dtype(dtype)), where=where)
     assert_close(value, answers[DROP_INS.index(name)], log_form=name != "softmax")
+
+
+@over(*FUNCTIONS, *DISTRIBUTIONS)
+def test_every_combination_of_special_values(name, backend):
+    """A rule for one special value must not hide another in the same row."""
+    rows = list(itertools.product([-INF, INF, NAN, 0.5], repeat=3))
+    masks = list(itertools.product([True, False], repeat=3))
+    key, seconds = {
+        "cross_entropy": ("labels", [0, 1, 2]),
+        "log_prob": ("labels", [0, 1, 2]),
+        "kl_divergence": ("q_logits", list(itertools.product([-INF, INF, NAN, 2], repeat=3))),
+        "soft_cross_entropy": ("targets", list(itertools.product([0, 0.25], repeat=3))),
+    }.get(name, (None, [0]))
+    x, where, second = zip(*itertools.product(rows, masks, seconds), strict=True)
+    others = {key: np.array(second, "i4" if key == "labels" else "f4")} if key else {}
+    check(name, backend, np.float32(x), where=np.array(where), **others)
 
 
 def special_rows(width, dtype):

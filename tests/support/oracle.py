@@ -124,6 +124,7 @@ class _Distribution(_PerRow):
     def __init__(self, x, **options):
         super().__init__(x, **options)
         self.is_empty = self.log_sum == -np.inf
+        self.is_spoilt = self.sum(~(self.shifted < np.inf)) > 0  # By a kept NaN or +inf.
         self.log_p = np.where(self.is_empty, -np.inf, self.log_p)
         self.p = np.exp(self.log_p)
 
@@ -140,15 +141,15 @@ class _LogProb(_Distribution):
     def __init__(self, x, labels, **options):
         super().__init__(x, **options)
         self.locate(labels)
+        self.is_defined = self.is_valid & ~self.is_spoilt
 
     def result(self):
-        is_sound = self.sum(np.isnan(self.shifted) | (self.shifted == np.inf)) == 0
-        return np.where(self.is_valid & is_sound, self.at_label(self.log_p), np.nan)
+        return np.where(self.is_defined, self.at_label(self.log_p), np.nan)
 
     def terms(self, cotangent, add):
         is_constant = self.result() == -np.inf
         slope = np.where(is_constant, 0, self.label_less_p())
-        return [np.where(self.is_valid, cotangent, np.nan) * slope]
+        return [np.where(self.is_defined, cotangent, np.nan) * slope]
 
 
 class _KlDivergence(_Distribution):
@@ -183,8 +184,7 @@ class _SoftCrossEntropy(_Distribution):
 
     def result(self):
         loss = -self.sum(kept_product(self.targets, self.log_p))
-        is_spoilt = self.sum(~(self.shifted < np.inf)) > 0  # By a NaN or +inf, whatever its target.
-        return np.where(is_spoilt, np.nan, loss)
+        return np.where(self.is_spoilt, np.nan, loss)
 
     def terms(self, cotangent, add):
         return [cotangent * self.p * self.sum(self.targets, add), -cotangent * self.targets]
