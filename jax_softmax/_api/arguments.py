@@ -251,6 +251,8 @@ def local_indices(
 ) -> jax.Array:
     """Turns positions in the whole row into int32 positions in this device's `width` entries."""
     check_indexable(name, width * math.prod(map(jax.lax.axis_size, axis_names)))
+    if not axis_names and indices.dtype == jnp.int32:
+        return indices  # Any value is safe, and a clamp would be a GPU kernel of its own.
     indices = clamp_to_int32(indices)
     return indices - jax.lax.axis_index(axis_names) * width if axis_names else indices
 

@@ -101,10 +101,10 @@ def test_an_impossible_label_does_not_hide_a_nan_or_an_infinity(name, backend, w
 
 @over("log_prob")
 def test_labels_that_are_masked_impossible_or_out_of_range(name, backend):
-    x, labels = random_values((6, 9)), np.int32([2, 3, 4, -1, 9, 2**31 - 1])
+    x, labels = random_values((7, 9)), np.int32([2, 3, 4, -1, 9, 2**31 - 1, -(2**31)])
     x[1, 3], x[0, 2] = -INF, np.nan
     value, gradients = check(name, backend, x, labels=labels, where=np.arange(9) != 2)
-    np.testing.assert_array_equal(value[[0, 1, 3, 4, 5]], [-INF, -INF, *[np.nan] * 3])
+    np.testing.assert_array_equal(value[[0, 1, 3, 4, 5, 6]], [-INF, -INF, *[np.nan] * 4])
     assert not gradients["x"][:2].any()
     assert np.isnan(gradients["x"][3:, 0]).all()
 
