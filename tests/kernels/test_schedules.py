@@ -12,7 +12,7 @@ from jax_softmax._backends.extension import native
 from jax_softmax._backends.native import scratch_words
 from jax_softmax._testing import force_schedule
 from support import DTYPES, assert_same_bits, random_mask, random_values
-from support.checks import FUNCTIONS, NORMALISERS, check
+from support.checks import FUNCTIONS, NORMALISERS, PER_ROW, check
 from support.graphs import compile_as_graph
 from support.schedules import SHAPES, STREAMING_TWIN
 
@@ -193,6 +193,16 @@ def test_rows_that_overflow_the_chip(name, shape, dtype):
     x[0] = np.linspace(-8, 8, shape[1])
     assert "read twice" in jax_softmax.explain(x, function=name).reason
     check(name, "cuda", x, axis=1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", PER_ROW)
+def test_a_streaming_thread_with_any_number_of_packs(name, dtype):
+    """From an empty queue to one that is refilled twice, with neighbours that have a pack less."""
+    for packs in (2, 3, 9, 17, 26, 43):
+        x = random_values((20000, packs * 16 // jnp.dtype(dtype).itemsize), dtype)
+        assert jax_softmax.explain(x, function=name).schedule == "stream"
+        check(name, "cuda", x)
 
 
 def test_graph_replay_gives_the_eager_bits(schedule):

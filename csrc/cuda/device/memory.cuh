@@ -159,6 +159,21 @@ __device__ __forceinline__ void wait_for_copies() {
 #endif
 }
 
+// Makes a group of the copies that this thread has started since its last group, even of none.
+__device__ __forceinline__ void end_copy_group() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all of this thread's groups but the newest kSpared.
+template <int kSpared>
+__device__ __forceinline__ void wait_for_copy_groups() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kSpared) : "memory");
+#endif
+}
+
 // Hints. A run is cut to the 16-byte boundaries within it.
 __device__ __forceinline__ void prefetch_run(const char* from, int bytes) {
 #if __CUDA_ARCH__ >= 900

@@ -114,9 +114,13 @@ inline constexpr int kMaxStreamThreads = 256;
 JS_INLINE constexpr int stream_blocks(Variant variant) {
   return variant == Variant::kPlain ? 4 : variant == Variant::kCapped ? 2 : 3;
 }
-JS_INLINE constexpr int stream_slots(Variant variant, int inputs, int pack) {
-  return variant == Variant::kPlain ? 4 / inputs : variant == Variant::kGeneral ? 1 : 16 / pack;
+// A summary is rescaled once for all its slots, so it gains from a second even with two inputs.
+JS_INLINE constexpr int stream_slots(Variant variant, OpFacts op, int pack) {
+  if (variant == Variant::kPlain) return op.maxima > 0 ? 2 : 2 / op.inputs;
+  return variant == Variant::kGeneral ? 1 : 16 / pack;
 }
+// In a plain kernel, shared memory has this many fillings of each thread's slots on their way.
+inline constexpr int kQueuedTurns = 2;
 
 inline constexpr int kMaxTileThreads = 256;
 // Where a tile is streamed by pack: a thread's rows, and the most lines that its float32 sums take.

@@ -16,37 +16,76 @@ Call as_streamed(const Call& any_call, Schedule schedule) {
   return streams_any_phase(call.variant, is_one_step) ? call : call.as_general();
 }
 
-// How many threads would best share a row.
-int64_t wanted_sharers(const Call& call, int busy_threads_per_block) {
+// A team, the threads that share a row, is a power of two up to a warp, and then whole warps.
+int64_t team_for(int64_t threads) {
+  return threads > kWarpSize ? threads / kWarpSize * kWarpSize : ceil_power_of_two(threads);
+}
+
+// The largest team with which all blocks run at once, or 0.
+int64_t team_in_one_wave(const Call& call) {
+  const int blocks = stream_blocks(call.variant), multiprocessors = call.device.multiprocessors;
+  const int64_t rows = call.rows.outer;
+  if (rows <= blocks * multiprocessors) return blocks * multiprocessors / rows * kMaxStreamThreads;
+  const int64_t threads = blocks * kMaxStreamThreads / ceil_div<int64_t>(rows, multiprocessors);
+  const int64_t team = team_for(threads);
+  return team > threads ? team / 2 : team;
+}
+
+// The team whose threads each have enough packs to pay for their set-up.
+int64_t team_that_pays_off(const Call& call) {
   const Thresholds& limits = call.limits;
-  const bool is_plain = call.variant == Variant::kPlain, merges = call.rows.phase != Phase::kFinish;
-  const int busy_threads = stream_blocks(call.variant) * busy_threads_per_block;
-  const int64_t in_one_wave = int64_t{busy_threads} * call.device.multiprocessors / call.rows.outer;
-  const int packs_to_pay_off =
-      merges ? limits.summary_packs : limits.output_packs * (is_plain ? 1 : limits.options_factor);
-  const int64_t to_pay_off = ceil_div<int64_t>(call.row_packs(), packs_to_pay_off);
-  const int64_t to_keep_busy = std::min(in_one_wave, call.row_packs());
+  const auto with = [&](int packs) { return ceil_div<int64_t>(call.row_packs(), packs); };
+  if (call.rows.phase != Phase::kFinish)
+    return team_for(std::min<int64_t>(with(limits.summary_packs), kMaxStreamThreads));
+  if (call.variant != Variant::kPlain) return with(limits.output_packs * limits.options_factor);
+  // The nearest, in whole blocks if it needs several.
+  const int64_t threads = with(limits.output_packs / call.op.inputs);
+  if (threads <= kWarpSize) return team_for(threads * 3 / 4);
+  const int step = threads <= kMaxStreamThreads ? kWarpSize : kMaxStreamThreads;
+  return (threads + step / 2) / step * step;
+}
+
+int64_t wanted_team(const Call& call) {
+  const Thresholds& limits = call.limits;
+  const bool is_plain = call.variant == Variant::kPlain;
+  const int64_t in_one_wave = team_in_one_wave(call), to_pay_off = team_that_pays_off(call);
+  int64_t to_keep_busy = std::min(in_one_wave, call.row_packs());
+  if (is_plain && in_one_wave == 2 * kWarpSize && call.row_packs() < limits.two_warp_packs)
+    to_keep_busy = std::min<int64_t>(to_keep_busy, kWarpSize);
   // A last wave that is nearly empty would take as long as a full one.
-  if (merges && in_one_wave >= limits.fewest_sharers) return to_keep_busy;
-  const int64_t sharers = std::max(to_pay_off, to_keep_busy);
-  return merges ? std::min<int64_t>(sharers, kMaxStreamThreads) : sharers;
+  const bool takes_one_wave =
+      (call.rows.phase != Phase::kFinish && in_one_wave >= limits.fewest_sharers) ||
+      (is_plain && to_pay_off <= limits.few_waves * in_one_wave);
+  return takes_one_wave ? to_keep_busy : std::max(to_pay_off, to_keep_busy);
 }
 
 int64_t wanted_parts(const Call& call) {
-  const int64_t sharers = wanted_sharers(call, call.limits.busy_threads_in_clusters);
-  if (call.rows.phase == Phase::kFinish) return ceil_div<int64_t>(sharers, kMaxStreamThreads);
+  if (call.rows.phase == Phase::kFinish)
+    return ceil_div<int64_t>(wanted_team(call), kMaxStreamThreads);
+  const int64_t busy_threads = int64_t{stream_blocks(call.variant)} *
+                               call.limits.busy_threads_in_clusters * call.device.multiprocessors;
+  const int64_t team = std::min(busy_threads / call.rows.outer, call.row_packs());
   const int64_t worth_meeting = call.row_bytes() / call.limits.smallest_part;
-  return std::max<int64_t>(std::min(sharers / kMaxStreamThreads, worth_meeting), 1);
+  return std::max<int64_t>(std::min(team / kMaxStreamThreads, worth_meeting), 1);
+}
+
+// A team reads a 128-byte line at once, if the row has a line for each slot, and at least a sector.
+// A plain kernel's threads need more packs each, to fill their queues.
+int64_t smallest_team(const Call& call, const Plan& plan) {
+  const int64_t packs = call.row_packs();
+  if (plan.variant != Variant::kPlain)
+    return std::clamp<int64_t>(ceil_div<int64_t>(packs, plan.slots), std::min<int64_t>(packs, 2),
+                               8);
+  const bool writes_skewed_lines = call.rows.phase == Phase::kFinish && call.is_ragged();
+  if (packs >= call.limits.fewest_packs_by_line || writes_skewed_lines) return 8;
+  const int for_a_sector = packs > 2 ? 2 : 1;
+  return std::clamp<int64_t>(ceil_div<int64_t>(packs, plan.slots * kQueuedTurns), for_a_sector, 4);
 }
 
 int lanes_for(const Call& call, const Plan& plan) {
   if (plan.parts > 1) return kMaxStreamThreads;
-  // Together they read a 128-byte line, if the row has one for each slot, and at least a sector.
-  const int64_t fewest = std::clamp<int64_t>(ceil_div<int64_t>(call.row_packs(), plan.slots),
-                                             std::min<int64_t>(call.row_packs(), 2), 8);
-  const int64_t sharers = wanted_sharers(call, call.limits.busy_threads_per_block);
-  const int lanes = std::clamp<int64_t>(sharers, fewest, kMaxStreamThreads);
-  return lanes > kWarpSize ? lanes / kWarpSize * kWarpSize : ceil_power_of_two(lanes);
+  return team_for(
+      std::clamp<int64_t>(wanted_team(call), smallest_team(call, plan), kMaxStreamThreads));
 }
 
 const char* reason_for(const Call& call, Schedule schedule) {
@@ -70,10 +109,12 @@ Plan plan_stream(const Call& any_call, Schedule schedule) {
   }
   plan.parts = call.parts_near(parts, schedule);
   if (!plan.parts) return refusal(kNeedsSharing);
-  plan.slots = stream_slots(plan.variant, call.op.inputs, plan.pack);
+  plan.slots = stream_slots(plan.variant, call.op, plan.pack);
   plan.lanes = lanes_for(call, plan);
 
   plan.threads = plan.lanes > kWarpSize ? plan.lanes : call.limits.narrow_threads;
+  if (plan.variant == Variant::kPlain)
+    plan.shared_bytes = plan.threads * kQueuedTurns * call.bytes_of(plan.slots);
   plan.granule = call.is_ragged() ? call.granule_for(plan.lanes) : 1;
   const bool starts_with_a_wait = call.rows.labels || call.rows.given.any() || call.is_ragged();
   plan.fetches_start = starts_with_a_wait && call.reads_whole_rows() &&

@@ -100,12 +100,19 @@ struct Thresholds {
   // stream, stream_cluster and two_pass
 
   // Packs for each thread, to pay for its set-up. A summary's merge needs more than an output does.
+  // Without options, an output counts the packs of every input.
   int summary_packs = 32, output_packs = 8;
   // Options make the set-up for an output this many times dearer.
   int options_factor = 4;
-  // Of each block that a multiprocessor has room for, the threads that one wave may count on.
-  // Clusters cannot use every place.
-  int busy_threads_per_block = 224, busy_threads_in_clusters = 192;
+  // A plain row of fewer packs is faster with half the threads, which read half a line at once.
+  int fewest_packs_by_line = 64;
+  // Where a second warp for each plain row would just fill the GPU, it needs this many to pay off.
+  int two_warp_packs = 256;
+  // Of each block that a multiprocessor has room for, the threads that a wave of clusters may count
+  // on. Clusters cannot use every place.
+  int busy_threads_in_clusters = 192;
+  // A plain kernel that would take up to this many waves of blocks takes one instead.
+  int few_waves = 2;
   // A summary takes one wave of blocks if that leaves each row this many threads.
   int fewest_sharers = 144;
   // On shorter rows, fetching the first packs early costs more instructions than it saves time.

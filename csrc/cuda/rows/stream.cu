@@ -1,5 +1,6 @@
 // The stream and stream_cluster schedules, and the passes of two_pass. Contiguous rows go through
 // registers a few packs at a time, and nothing is kept. That suits all work that needs one pass.
+#include "cuda/device/pack_queue.cuh"
 #include "cuda/device/phases.cuh"
 #include "cuda/device/row_part.cuh"
 #include "cuda/rows/launch.cuh"
@@ -14,7 +15,8 @@ template <class Op, class Format>
 struct StreamReader {
   using S = SummaryOf<Op>;
   static constexpr int N = Format::kPack;
-  static constexpr int kSlots = stream_slots(Format::kVariant, kInputCount<Op>, N);
+  static constexpr OpFacts kFacts = facts_of<Op>();
+  static constexpr int kSlots = stream_slots(Format::kVariant, kFacts, N);
 
   const RowPart<Op, Format>& part;
   const Sharing& sharing;
@@ -79,10 +81,14 @@ struct StreamReader {
                                                const Streams<Op, Format>& start, int packs,
                                                Visit visit) const {
     const int lanes = blockDim.x;
+    const auto for_each_turn = [&](auto take) {
 #pragma unroll 1
-    for (int first = threadIdx.x; first < packs; first += kSlots * lanes) {
-      const auto place = (start + first * N).template pinned<false>();
-      if constexpr (Format::kHasOptions) {
+      for (int first = threadIdx.x; first < packs; first += kSlots * lanes) {
+        take(first, (start + first * N).template pinned<false>());
+      }
+    };
+    if constexpr (Format::kHasOptions) {
+      for_each_turn([&](int first, const auto& place) {
         // The registers hold too few loads to keep memory busy, so L2 takes a later batch's.
         constexpr int kAhead = kSlots == 1 ? 3 : kSlots;
         if (const int later = first + kAhead * lanes; later < packs) {
@@ -91,9 +97,15 @@ struct StreamReader {
           row.prefetch_bias(batch);
         }
         take_batch<kPass>(own, row, place, Batch<N, kSlots>::of(0, first, lanes, packs), visit);
-      } else {
-        take_plain_packs<kPass>(own, row, place, first, packs, visit);
-      }
+      });
+    } else {
+      const int lane = threadIdx.x;
+      PackQueue<Op, Format, kSlots> queue(start + lane * N, packs - lane);
+      for_each_turn([&](int first, const auto& place) {
+        InputBits<1> loaded[kSlots];
+        queue.take(place, packs - first, loaded);
+        take_plain_packs<kPass>(own, row, place, first, packs, loaded, visit);
+      });
     }
   }
 
@@ -101,8 +113,9 @@ struct StreamReader {
   template <Pass kPass, class Visit>
   static __device__ __forceinline__ void take_plain_packs(S& own, const Row<Op, Format>& row,
                                                           const Streams<Op, Format>& first_place,
-                                                          int first, int packs, Visit visit) {
-    InputBits<1> loaded[kSlots];
+                                                          int first, int packs,
+                                                          const InputBits<1> (&loaded)[kSlots],
+                                                          Visit visit) {
     const auto for_each_slot = [&](auto use) {
       for_each_index<kSlots>([&](int slot) {
         const int offset = slot * blockDim.x;
@@ -110,9 +123,6 @@ struct StreamReader {
         use(loaded[slot], first_place + offset * N, Batch<N>{(first + offset) * N});
       });
     };
-    for_each_slot([&](InputBits<1>& bits, const auto& place, const auto& batch) {
-      place.load(batch, batch.kAll, bits);
-    });
 
     // One rescaling for them all, from maxima that are found without decoding.
     constexpr bool kCoversAll = kPass == Pass::kSummarise && Format::kHasPlainPairs;
@@ -166,7 +176,7 @@ cudaError_t launch_stream(const Launch& launch, float* table) {
 
   const int rows_per_block = plan.threads / plan.lanes;
   const Grid grid{ceil_div<int64_t>(rows.outer * plan.parts, rows_per_block),
-                  dim3(plan.lanes, rows_per_block), 0, sharing.meeting, plan.parts};
+                  dim3(plan.lanes, rows_per_block), plan.shared_bytes, sharing.meeting, plan.parts};
   return visit_instance<Family::kStreaming>(launch, [&](auto op, auto format) {
     return enqueue(stream_kernel<decltype(op), decltype(format)>, grid, launch.stream,
                    format.params(launch.problem), sharing, PartGeometry(rows, plan),
