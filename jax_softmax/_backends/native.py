@@ -26,6 +26,9 @@ _POSITIONS = ("starts", "lengths", "labels")
 _MAX_BROADCAST_SWITCHES = 6
 _MAX_SCRATCH_WORDS = 16384
 _FORCED_SCRATCH_WORDS = 64
+SMALLEST_SPLIT_ROW = (
+    16384  # In bytes of all inputs. Along the last axis, no plan cuts a shorter one.
+)
 _SMALLEST_PIECE = 1024  # Its summary is then under 1% of its bytes.
 
 _Run = Callable[[Call, Arrays], Arrays]
@@ -83,7 +86,7 @@ def describe(call: Call, types: Types, platform: str) -> tuple[str, str]:
         first.dtype.name,
         block_size=call.block_size,
         schedule=call.schedule,
-        scratch_words=_scratch_words(call, shape[1], first.dtype),
+        scratch_words=_scratch_words(call, [first, *second]),
         device=None if choice.has_devices("cuda") else {},
         **problem,
     )
@@ -173,7 +176,7 @@ def _call(call: Call, operands: Arrays, placement: Placement) -> Arrays:
     needs_scratch = placement.platform == "cuda" and (
         call.phase(operands) != "finish" or call.schedule
     )
-    words = _scratch_words(call, width, first.dtype) if needs_scratch else 0
+    words = _scratch_words(call, [operands[name] for name in op.inputs]) if needs_scratch else 0
     if words != 0:
         types["scratch"] = jax.ShapeDtypeStruct((*batch, words), jnp.float32)
 
@@ -233,9 +236,15 @@ def _expand_batch(
     return jnp.broadcast_to(array, shape)
 
 
-def _scratch_words(call: Call, width: Any, dtype: jnp.dtype) -> Any:
+def _scratch_words(call: Call, inputs: list[Any]) -> Any:
     if call.schedule.endswith(("split", "two_pass")):
         return _FORCED_SCRATCH_WORDS
+    shape, dtype = inputs[0].shape, inputs[0].dtype
+    width = extents(shape, call.axes)[1]
+    row_bytes = width * sum(array.dtype.itemsize for array in inputs)
+    is_last_axis, is_known = call.axes[-1] == len(shape) - 1, not jax.export.is_symbolic_dim(width)
+    if is_last_axis and is_known and row_bytes < SMALLEST_SPLIT_ROW:
+        return 0
     # The narrowest dtype, since a gradient reads the result and has the dtype of the input.
     return scratch_words(
         width * min(d.itemsize for d in (dtype, *map(call.dtype_of, call.outputs)))

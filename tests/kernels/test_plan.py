@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jax_softmax._backends.extension import native
-from jax_softmax._backends.native import scratch_words
+from jax_softmax._backends.native import SMALLEST_SPLIT_ROW, scratch_words
 from support.schedules import SHAPES
 
 KB = 1024
@@ -175,6 +175,31 @@ def test_the_calls_of_real_models_get_a_specialised_kernel(
     assert (plan["schedule"], plan["variant"]) == (schedule, variant)
 
 
+@pytest.mark.parametrize(
+    ("op", "phase", "inputs"),
+    [("loss", "summarise", 1), ("kl", "summarise", 2), ("kl_grad", "finish", 2)],
+)
+@pytest.mark.parametrize("shape", [(1, 2**20), (900, 60000), (10**6, 64)])
+def test_a_plain_streaming_block_has_room_for_two_turns_of_packs(op, phase, inputs, shape):
+    plan = native.plan_cuda((*shape, 1), "bfloat16", op=op, phase=phase, device={})
+    assert plan["shared_bytes"] == 2 * plan["threads"] * plan["slots"] * inputs * 16
+
+
+@pytest.mark.parametrize(
+    ("phase", "op", "shape"),
+    [
+        ("summarise", "loss", (570, 168064)),
+        ("summarise", "loss", (900, 60672)),
+        ("summarise", "entropy", (2600, 20897)),
+        ("finish", "loss_grad", (64, 151936)),
+    ],
+)
+def test_a_streamed_call_takes_one_wave_rather_than_a_second_that_is_not_full(phase, op, shape):
+    plan = native.plan_cuda((*shape, 1), "bfloat16", op=op, phase=phase, device={})
+    blocks = shape[0] * plan["parts"] * plan["lanes"] / plan["threads"]
+    assert 0.5 < blocks / _sure_to_be_resident(plan, DEVICES["H100"]) <= 1
+
+
 @pytest.mark.parametrize("threads", [32, 256, 1024])
 def test_block_size_forces_the_online_kernel(threads):
     plan = native.plan_cuda((64, 4096, 1), "float16", block_size=threads, device={})
@@ -186,6 +211,20 @@ def test_one_long_row_uses_the_whole_gpu(options, schedule):
     shape = (1, 2**26, 1)
     plan = native.plan_cuda(shape, "float32", options=options, scratch_words=16384, device={})
     assert plan["schedule"] == schedule and plan["parts"] >= 132
+
+
+@pytest.mark.parametrize("options", [[], ["where", "scale"], ["softcap", "bias"]])
+@pytest.mark.parametrize("name", DEVICES)
+def test_short_rows_have_no_use_for_scratch(name, options):
+    for (op, phase), rows, (dtype, size) in itertools.product(
+        CALLS, [1, 7, 100_000], [("float32", 4), ("bfloat16", 2)]
+    ):
+        width = (SMALLEST_SPLIT_ROW - 1) // (size * len(native.row_ops()[op]["inputs"]))
+        call = {"op": op, "phase": phase, "options": options, "device": DEVICES[name]}
+        plans = [
+            native.plan_cuda((rows, width, 1), dtype, scratch_words=n, **call) for n in (0, 99)
+        ]
+        assert plans[0] == plans[1], (rows, dtype, call)
 
 
 def test_without_scratch_no_row_is_split():
