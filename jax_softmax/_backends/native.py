@@ -26,9 +26,8 @@ _POSITIONS = ("starts", "lengths", "labels")
 _MAX_BROADCAST_SWITCHES = 6
 _MAX_SCRATCH_WORDS = 16384
 _FORCED_SCRATCH_WORDS = 64
-SMALLEST_SPLIT_ROW = (
-    16384  # In bytes of all inputs. Along the last axis, no plan cuts a shorter one.
-)
+# In bytes of all inputs. Along the last axis, no CUDA plan cuts a shorter row into parts.
+SMALLEST_SPLIT_ROW = 16384
 _SMALLEST_PIECE = 1024  # Its summary is then under 1% of its bytes.
 
 _Run = Callable[[Call, Arrays], Arrays]
