@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import jax_softmax
 from benchmarks.fuse_pipelines.pipeline import Function
 from examples import gpt2_model as gpt2
-from jax_softmax._fuse.figures import assumed_platform
+from jax_softmax._fuse.model.speeds import assumed_platform
 
 _TOKENS = jax.ShapeDtypeStruct((8, 1025), jnp.int32)
 

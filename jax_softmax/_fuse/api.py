@@ -7,9 +7,10 @@ from typing import Any, ParamSpec, Protocol, TypeVar, cast
 import jax
 import numpy as np
 
-from jax_softmax._fuse import interpreter, nnx_state
-from jax_softmax._fuse.graph import constants
-from jax_softmax._fuse.plan import Setting, make_plan
+from jax_softmax._fuse import nnx_state
+from jax_softmax._fuse.engine import interpreter
+from jax_softmax._fuse.engine.plan import Setting, make_plan
+from jax_softmax._fuse.ir.graph import constants
 from jax_softmax._fuse.report import Report
 from jax_softmax._fuse.trees import taken_out
 

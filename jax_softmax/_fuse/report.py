@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from jax.extend import source_info_util
 
-from jax_softmax._fuse.graph import Node, is_from
+from jax_softmax._fuse.ir.graph import Node, is_from
 
 _HEADINGS = ("Source", "Found", "Became", "Absorbed, or why it was left")
 _CONDITIONS = {"always": "", "training": ", with a gradient", "forward": ", with no gradient"}

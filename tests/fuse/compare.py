@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_softmax
-from jax_softmax._fuse import figures
+from jax_softmax._fuse.model import speeds
 from support import random_values
 from support.compiler import in_float64
 
@@ -54,7 +54,7 @@ def kernels_in(lowered):
 
 def small_arrays_pay():
     """On a GPU a launch outweighs a test's arrays, so tests of meaning plan as for a CPU."""
-    return figures.assumed_platform("cpu")
+    return speeds.assumed_platform("cpu")
 
 
 def with_gradients(function):

@@ -12,7 +12,7 @@ from jax.nn import log_softmax, softmax
 from fuse.compare import assert_alike, check, kernels_in, operands, small_arrays_pay
 from fuse.spellings import integer_loss, jensen_shannon, pick
 from jax_softmax import fuse
-from jax_softmax._fuse import figures
+from jax_softmax._fuse.model import speeds
 
 FLOATS, FIXED = operands()
 X, Y, LABELS = FLOATS["x"], FLOATS["y"], FIXED["labels"]
@@ -195,7 +195,7 @@ def test_the_environment_can_switch_it_off(monkeypatch):
 
 
 def test_other_platforms_are_left():
-    with figures.assumed_platform("tpu"):
+    with speeds.assumed_platform("tpu"):
         assert "tpu" in fuse(softmax).explain(X)[0].reason
 
 

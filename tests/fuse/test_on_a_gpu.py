@@ -15,8 +15,8 @@ from benchmarks.fuse_pipelines.__main__ import main
 from benchmarks.fuse_pipelines.tracing import stock_gpt2
 from fuse.compare import assert_alike, kernels_in
 from jax_softmax import fuse
-from jax_softmax._fuse import cost, figures
-from jax_softmax._fuse.plan import Setting, make_plan
+from jax_softmax._fuse.engine.plan import Setting, make_plan
+from jax_softmax._fuse.model import cost, speeds
 from support import random_values
 from support.h100 import compile_for_h100
 
@@ -55,7 +55,7 @@ def operands_of(name):
 
 @pytest.fixture(autouse=True)
 def planning_for_a_gpu():
-    with figures.assumed_platform("gpu"):
+    with speeds.assumed_platform("gpu"):
         yield
 
 
@@ -148,7 +148,7 @@ def test_no_needless_temporary_appears_on_an_h100():
 
 def test_the_runner_measures_saves_and_draws(tmp_path, capsys):
     pytest.importorskip("matplotlib")
-    with figures.assumed_platform("cpu"):
+    with speeds.assumed_platform("cpu"):
         assert main(["one_hot", "--small", "--save", str(tmp_path / "run.json")]) == 0
     assert "cross_entropy" in capsys.readouterr().out
     (tmp_path / "fuse.md").write_text("<!-- figures -->\nold\n<!-- end of figures -->\n")
@@ -158,7 +158,7 @@ def test_the_runner_measures_saves_and_draws(tmp_path, capsys):
 
 
 if __name__ == "__main__":  # The plugin must be set up before JAX starts.
-    with figures.assumed_platform("gpu"):
+    with speeds.assumed_platform("gpu"):
         programs = {
             n: compile_for_h100(PIPELINES[n].step(fuse), *operands_of(n)) for n in TEMPORARIES
         }

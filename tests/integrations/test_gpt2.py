@@ -11,7 +11,7 @@ import pytest
 import gpt2
 import gpt2_model
 from gpt2_model import OURS, STOCK, Config
-from jax_softmax._fuse.figures import assumed_platform
+from jax_softmax._fuse.model.speeds import assumed_platform
 from support import assert_close, assert_gradient_close, backend_of, custom_calls, random_values
 
 TINY = Config(vocabulary=301, context=16, width=16, heads=2, layers=2)

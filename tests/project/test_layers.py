@@ -20,7 +20,7 @@ MODULES = {
     ".".join(("jax_softmax", *path.relative_to(PACKAGE).with_suffix("").parts)).removesuffix(
         ".__init__"
     ): path
-    for pattern in ("*.py", "*.pyi", "[_a]*/*.py")
+    for pattern in ("*.py", "*.pyi", "[_a]*/**/*.py")
     for path in PACKAGE.glob(pattern)
 }
 

@@ -7,22 +7,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jax_softmax._backends import choice
-from jax_softmax._fuse import (
-    figures,
-    normalisers,
-    readers,
-    rows,
-    schedule,
-    storage,
-    sums,
-    weights,
-)
-from jax_softmax._fuse.graph import Graph, Node, Value, body, is_from
-from jax_softmax._fuse.normalisers import Distribution, Normalised
-from jax_softmax._fuse.readers import Reader
+from jax_softmax._fuse.engine import order
+from jax_softmax._fuse.ir import storage
+from jax_softmax._fuse.ir.graph import Graph, Node, Value, body, is_from
+from jax_softmax._fuse.ir.terms import Terms
+from jax_softmax._fuse.match import normalisers, readers
+from jax_softmax._fuse.match.normalisers import Distribution, Normalised
+from jax_softmax._fuse.match.readers import Reader
+from jax_softmax._fuse.model import speeds
 from jax_softmax._fuse.report import Finding
-from jax_softmax._fuse.rewrite import Left, Proposal, Rewrite
-from jax_softmax._fuse.terms import Terms
+from jax_softmax._fuse.rules import row_losses, row_sums, stored_softmax
+from jax_softmax._fuse.rules.rule import Left, Proposal, Rewrite
 
 # The primitives that are looked into, and their parameters that hold jaxprs.
 BODIES = {name: (parameter,) for name, parameter in storage.INLINED_BY_XLA.items()} | {
@@ -50,7 +45,7 @@ class Plan:
     graph: Graph
     setting: Setting
     findings: list[Finding] = dataclasses.field(default_factory=list)
-    steps: list[schedule.Step] | None = None  # None if nothing changes.
+    steps: list[order.Step] | None = None  # None if nothing changes.
     # For each node with a body that changes, the plans of the jaxprs in each parameter.
     inner: "dict[Node, dict[str, list[Plan]]]" = dataclasses.field(default_factory=dict)
 
@@ -72,7 +67,7 @@ def make_plan(jaxpr: Any, setting: Setting, known: dict[Any, Plan] | None = None
 
     rewrites = list(dict.fromkeys(rewrite for _, rewrite in decisions if rewrite))
     for conditional in (rewrite for rewrite in rewrites if rewrite.when != "always"):
-        schedule.keep_as_written(conditional)
+        order.keep_as_written(conditional)
     # Our own softmax ends XLA's fusion, so one that does not pay goes back to XLA.
     changed = [
         *plan.inner,
@@ -80,8 +75,8 @@ def make_plan(jaxpr: Any, setting: Setting, known: dict[Any, Plan] | None = None
     ]
     while plan.steps is None and (rewrites or changed):
         try:
-            plan.steps = schedule.with_rewrites(plan.graph, rewrites, changed)
-        except schedule.CircularError as error:
+            plan.steps = order.with_rewrites(plan.graph, rewrites, changed)
+        except order.CircularError as error:
             rewrites.remove(error.rewrite)
     for finding, rewrite in decisions:
         if rewrite and rewrite not in rewrites:
@@ -146,17 +141,17 @@ def _decide(graph: Graph, setting: Setting) -> list[tuple[Finding, Rewrite | Non
         if obstacle := _obstacle(visible, setting):
             verdicts |= dict.fromkeys(visible, obstacle)
             continue
-        verdict = _attempt(rows.propose, members, own_readers, terms)
+        verdict = _attempt(row_losses.propose, members, own_readers, terms)
         verdicts |= dict.fromkeys(visible, verdict)
         for value, normalised in visible.items() if isinstance(verdict, str) else ():
             if normalised.function != "logsumexp" and (
-                stored := _attempt(weights.propose, value, normalised, terms)
+                stored := _attempt(stored_softmax.propose, value, normalised, terms)
             ):
                 verdicts[value] = stored
             else:
                 unread[value] = normalised
-    for formula in () if setting.has_tangents else sums.formulas(unread):
-        if isinstance(verdict := _attempt(sums.propose, formula, terms), Proposal):
+    for formula in () if setting.has_tangents else row_sums.formulas(unread):
+        if isinstance(verdict := _attempt(row_sums.propose, formula, terms), Proposal):
             verdicts |= dict.fromkeys(formula.members, verdict)
     if _DIFFERENTIATED in verdicts.values() or _hides_a_differentiated_softmax(graph, setting):
         warnings.warn(f"fuse left a softmax to XLA, because {_DIFFERENTIATED}", stacklevel=2)
@@ -240,14 +235,14 @@ def _families(found: Members, all_readers: Sequence[Reader]) -> list[tuple[Membe
 def _obstacle(members: Members, setting: Setting) -> str | None:
     if setting.is_differentiated or any(v.node and _is_differentiated(v.node) for v in members):
         return _DIFFERENTIATED
-    if (platform := figures.platform()) not in figures.FIGURES:
+    if (platform := speeds.platform()) not in speeds.FIGURES:
         return f"there are no kernels for the {platform} platform"
     if (backend := choice.requested_backend(None, "fuse", has_ascend_kernel=True)) in (
         "xla",
         "ascend",
     ):
         return f"{choice.ENVIRONMENT_VARIABLE} is {backend}"
-    if not figures.assumed_platform.value and (
+    if not speeds.assumed_platform.value and (
         reason := choice.unavailable_reason("cuda" if platform == "gpu" else platform)
     ):
         return f"the kernels cannot run. {reason}"

@@ -7,8 +7,8 @@ import jax
 from jax.sharding import PartitionSpec
 
 from jax_softmax._backends import choice, native
-from jax_softmax._fuse.graph import Value
-from jax_softmax._fuse.logits import Logits
+from jax_softmax._fuse.ir.graph import Value
+from jax_softmax._fuse.match.logits import Logits
 
 
 def is_known_whole(logits: Logits) -> bool:

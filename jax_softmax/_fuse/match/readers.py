@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jax_softmax._fuse import indices
-from jax_softmax._fuse.graph import ELEMENTWISE, VIEWS, Node, Value, is_array
-from jax_softmax._fuse.indices import Labels
-from jax_softmax._fuse.normalisers import Distribution, Normalised, statistic, uncast
-from jax_softmax._fuse.terms import BOOL, Term, Terms, apply, combined, is_widening
-from jax_softmax._fuse.views import Axes, Shape, View
+from jax_softmax._fuse.ir.graph import ELEMENTWISE, VIEWS, Node, Value, is_array
+from jax_softmax._fuse.ir.terms import BOOL, Term, Terms, apply, combined, is_widening
+from jax_softmax._fuse.ir.views import Axes, Shape, View
+from jax_softmax._fuse.match import indices
+from jax_softmax._fuse.match.indices import Labels
+from jax_softmax._fuse.match.normalisers import Distribution, Normalised, statistic, uncast
 
 _FARTHEST, _MOST_PRODUCTS = 12, 8
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import jax
 
-from jax_softmax._fuse import storage
-from jax_softmax._fuse.figures import FIGURES, Speed, platform
-from jax_softmax._fuse.logits import Logits
-from jax_softmax._fuse.terms import Term
+from jax_softmax._fuse.ir import storage
+from jax_softmax._fuse.ir.terms import Term
+from jax_softmax._fuse.match.logits import Logits
+from jax_softmax._fuse.model.speeds import FIGURES, Speed, platform
 
 # A kernel must promise this share of XLA's time or less, since the figures are rough.
 _WORTHWHILE = 0.92

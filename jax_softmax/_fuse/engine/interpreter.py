@@ -12,12 +12,13 @@ from jax.extend import core, linear_util, source_info_util
 
 from jax_softmax._backends import choice
 from jax_softmax._backends.mesh import with_sharding
-from jax_softmax._fuse import figures, schedule
-from jax_softmax._fuse.graph import SIMPLE, Node, Value, body, constants, variables
-from jax_softmax._fuse.plan import Plan, jaxprs_of, make_plan
-from jax_softmax._fuse.rewrite import Rewrite
-from jax_softmax._fuse.tangents import switched_by_differentiation
-from jax_softmax._fuse.views import View
+from jax_softmax._fuse.engine import order
+from jax_softmax._fuse.engine.plan import Plan, jaxprs_of, make_plan
+from jax_softmax._fuse.ir.graph import SIMPLE, Node, Value, body, constants, variables
+from jax_softmax._fuse.ir.views import View
+from jax_softmax._fuse.model import speeds
+from jax_softmax._fuse.rules.rule import Rewrite
+from jax_softmax._fuse.rules.tangents import switched_by_differentiation
 
 # These trace their bodies again when they are bound, in a context of their own.
 _BOUND_AS_FUNCTIONS = ("shard_map", "custom_jvp_call", "custom_vjp_call", "closed_call")
@@ -48,7 +49,7 @@ class _Arrays(dict[Value, Any]):
 
 
 def _run_steps(
-    steps: Sequence[schedule.Step], arrays: _Arrays, results: Sequence[Value], plan: Plan
+    steps: Sequence[order.Step], arrays: _Arrays, results: Sequence[Value], plan: Plan
 ) -> list[Any]:
     readers = collections.Counter(results)
     readers.update(value for step in steps for value in step.inputs)
@@ -130,7 +131,7 @@ def _changed_params(node: Node, plan: Plan) -> dict[str, Any]:
 
 def _traced_again(jaxpr: Any, plan: Plan) -> Any:
     backend = choice.requested_backend(None, "fuse", has_ascend_kernel=False)
-    key = (plan.setting, figures.platform(), backend, jax.sharding.get_abstract_mesh())
+    key = (plan.setting, speeds.platform(), backend, jax.sharding.get_abstract_mesh())
     known = _retraced.setdefault(jaxpr, {})
     if key not in known:
         closed_over = list(constants(jaxpr))

@@ -10,14 +10,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_softmax._backends import choice
-from jax_softmax._fuse import cost, indices, meshes, storage
-from jax_softmax._fuse.graph import Value
-from jax_softmax._fuse.logits import Logits, candidates, keep
-from jax_softmax._fuse.normalisers import Normalised, unstopped
-from jax_softmax._fuse.passes import RowPass, clipped
-from jax_softmax._fuse.readers import Part, Reader, Rows
-from jax_softmax._fuse.rewrite import Arrays, Left, Proposal, Rewrite, cheapest, when_it_pays
-from jax_softmax._fuse.terms import Term, Terms, narrowest
+from jax_softmax._fuse.ir import storage
+from jax_softmax._fuse.ir.graph import Value
+from jax_softmax._fuse.ir.terms import Term, Terms, narrowest
+from jax_softmax._fuse.match import indices
+from jax_softmax._fuse.match.logits import Logits, candidates, keep
+from jax_softmax._fuse.match.normalisers import Normalised, unstopped
+from jax_softmax._fuse.match.readers import Part, Reader, Rows
+from jax_softmax._fuse.model import cost, meshes
+from jax_softmax._fuse.rules.row_kernels import RowPass, clipped
+from jax_softmax._fuse.rules.rule import Arrays, Left, Proposal, Rewrite, cheapest, when_it_pays
 
 _DISTRIBUTION_QUANTITIES = ("entropy", "divergence", "soft_loss")
 _NAMES = {

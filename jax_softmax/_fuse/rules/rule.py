@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jax_softmax._fuse import cost, meshes
-from jax_softmax._fuse.graph import Node, Value
-from jax_softmax._fuse.logits import Logits
+from jax_softmax._fuse.ir.graph import Node, Value
+from jax_softmax._fuse.match.logits import Logits
+from jax_softmax._fuse.model import cost, meshes
 
 Arrays = Mapping[Value, Any]
 

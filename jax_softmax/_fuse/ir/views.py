@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 
-from jax_softmax._fuse.graph import Node
+from jax_softmax._fuse.ir.graph import Node
 
 Shape = tuple[int, ...]
 Axes = tuple[int, ...]

@@ -19,11 +19,11 @@ from jax_softmax._api.distributions import (
     log_prob,
     soft_cross_entropy,
 )
-from jax_softmax._fuse.logits import Logits, computed, keep
-from jax_softmax._fuse.rewrite import Arrays
-from jax_softmax._fuse.tangents import with_tangent_of
-from jax_softmax._fuse.terms import Term
-from jax_softmax._fuse.views import per_row
+from jax_softmax._fuse.ir.terms import Term
+from jax_softmax._fuse.ir.views import per_row
+from jax_softmax._fuse.match.logits import Logits, computed, keep
+from jax_softmax._fuse.rules.rule import Arrays
+from jax_softmax._fuse.rules.tangents import with_tangent_of
 
 
 @dataclasses.dataclass

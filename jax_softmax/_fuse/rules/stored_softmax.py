@@ -9,14 +9,16 @@ import jax.numpy as jnp
 
 from jax_softmax._api.softmax import log_softmax, softmax
 from jax_softmax._backends import choice
-from jax_softmax._fuse import cost, indices, meshes, storage
-from jax_softmax._fuse.graph import Value
-from jax_softmax._fuse.logits import Logits, candidates, computed, keep
-from jax_softmax._fuse.normalisers import Distribution, Normalised, uncast
-from jax_softmax._fuse.rewrite import Arrays, Left, Proposal, Rewrite, cheapest, when_it_pays
-from jax_softmax._fuse.tangents import with_tangent_of
-from jax_softmax._fuse.terms import INT32, Term, Terms, apply, iota, is_portable, number
-from jax_softmax._fuse.views import View, per_row, views_of
+from jax_softmax._fuse.ir import storage
+from jax_softmax._fuse.ir.graph import Value
+from jax_softmax._fuse.ir.terms import INT32, Term, Terms, apply, iota, is_portable, number
+from jax_softmax._fuse.ir.views import View, per_row, views_of
+from jax_softmax._fuse.match import indices
+from jax_softmax._fuse.match.logits import Logits, candidates, computed, keep
+from jax_softmax._fuse.match.normalisers import Distribution, Normalised, uncast
+from jax_softmax._fuse.model import cost, meshes
+from jax_softmax._fuse.rules.rule import Arrays, Left, Proposal, Rewrite, cheapest, when_it_pays
+from jax_softmax._fuse.rules.tangents import with_tangent_of
 
 
 def propose(value: Value, normalised: Normalised, terms: Terms) -> Proposal | None:

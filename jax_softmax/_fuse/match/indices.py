@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_softmax._fuse.graph import Node
-from jax_softmax._fuse.terms import BOOL, Term, Terms, apply, cast, iota, number, viewed
-from jax_softmax._fuse.views import View, per_row, without_ones
+from jax_softmax._fuse.ir.graph import Node
+from jax_softmax._fuse.ir.terms import BOOL, Term, Terms, apply, cast, iota, number, viewed
+from jax_softmax._fuse.ir.views import View, per_row, without_ones
 
 _LARGEST_CONSTANT_READ = 2**24
 _OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_softmax._fuse.graph import Value, is_array
-from jax_softmax._fuse.views import Axes, Shape, View, views_of, without_ones
+from jax_softmax._fuse.ir.graph import Value, is_array
+from jax_softmax._fuse.ir.views import Axes, Shape, View, views_of, without_ones
 
 FLOAT32, INT32, BOOL = np.dtype("float32"), np.dtype("int32"), np.dtype("bool")
 

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple, Self
 import jax
 
 from jax_softmax._backends.choice import KERNEL_DTYPES
-from jax_softmax._fuse import indices, storage
-from jax_softmax._fuse.graph import Node, Value, is_array
-from jax_softmax._fuse.normalisers import Distribution
-from jax_softmax._fuse.terms import (
+from jax_softmax._fuse.ir import storage
+from jax_softmax._fuse.ir.graph import Node, Value, is_array
+from jax_softmax._fuse.ir.terms import (
     BOOL,
     INT32,
     Term,
@@ -27,7 +26,9 @@ from jax_softmax._fuse.terms import (
     number,
     viewed,
 )
-from jax_softmax._fuse.views import Axes, View, views_of
+from jax_softmax._fuse.ir.views import Axes, View, views_of
+from jax_softmax._fuse.match import indices
+from jax_softmax._fuse.match.normalisers import Distribution
 
 _MOST_VALUES_VISITED = 48
 

@@ -13,14 +13,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_softmax._fuse import cost, meshes
-from jax_softmax._fuse.graph import ELEMENTWISE, Node, Value, body, is_from
-from jax_softmax._fuse.logits import Logits, candidates
-from jax_softmax._fuse.normalisers import Distribution, Normalised
-from jax_softmax._fuse.passes import RowPass
-from jax_softmax._fuse.rewrite import Arrays, Proposal, Rewrite, cheapest, when_it_pays
-from jax_softmax._fuse.tangents import jvp_along, moving
-from jax_softmax._fuse.terms import Terms
+from jax_softmax._fuse.ir.graph import ELEMENTWISE, Node, Value, body, is_from
+from jax_softmax._fuse.ir.terms import Terms
+from jax_softmax._fuse.match.logits import Logits, candidates
+from jax_softmax._fuse.match.normalisers import Distribution, Normalised
+from jax_softmax._fuse.model import cost, meshes
+from jax_softmax._fuse.rules.row_kernels import RowPass
+from jax_softmax._fuse.rules.rule import Arrays, Proposal, Rewrite, cheapest, when_it_pays
+from jax_softmax._fuse.rules.tangents import jvp_along, moving
 
 _LONGEST_FORMULA = 128
 _COSTLY = ("log", "log1p", "pow", "sqrt", "tanh", "logistic", "custom_jvp_call")

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jax_softmax._fuse.graph import (
+from jax_softmax._fuse.ir.graph import (
     ELEMENTWISE,
     MARKS,
     SIMPLE,
@@ -16,8 +16,8 @@ from jax_softmax._fuse.graph import (
     body,
     is_array,
 )
-from jax_softmax._fuse.terms import Term, is_widening
-from jax_softmax._fuse.views import views_of
+from jax_softmax._fuse.ir.terms import Term, is_widening
+from jax_softmax._fuse.ir.views import views_of
 
 _PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general", "scaled_dot")
 # These read and write whole arrays in memory. Nothing is assumed of a primitive not named here.

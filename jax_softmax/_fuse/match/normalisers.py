@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jax_softmax._fuse.graph import RESHAPES, Graph, Node, Value, is_array
-from jax_softmax._fuse.terms import Term, Terms, is_widening
-from jax_softmax._fuse.views import Axes, per_row, views_of
+from jax_softmax._fuse.ir.graph import RESHAPES, Graph, Node, Value, is_array
+from jax_softmax._fuse.ir.terms import Term, Terms, is_widening
+from jax_softmax._fuse.ir.views import Axes, per_row, views_of
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import jax
 
-from jax_softmax._fuse.graph import Graph, Node, Value
-from jax_softmax._fuse.rewrite import Rewrite
-from jax_softmax._fuse.storage import Survivors
+from jax_softmax._fuse.ir.graph import Graph, Node, Value
+from jax_softmax._fuse.ir.storage import Survivors
+from jax_softmax._fuse.rules.rule import Rewrite
 
 Step = Node | Rewrite
 

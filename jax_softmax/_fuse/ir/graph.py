@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jax_softmax._fuse import own_calls
+from jax_softmax._fuse.ir import own_calls
 
 ELEMENTWISE = frozenset(
     """abs add add_any and atan2 cbrt ceil clamp convert_element_type copy cos div eq erf erf_inv

@@ -1,0 +1,1 @@
+"""Plans a traced function with the rules, and runs the plan."""

@@ -1,0 +1,1 @@
+"""A jaxpr in a form that is easy to match."""

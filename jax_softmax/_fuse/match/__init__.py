@@ -1,0 +1,1 @@
+"""Recognises what a piece of a graph computes, whoever spelled it."""

@@ -1,0 +1,1 @@
+"""The rewrites that `fuse` knows, a file each."""
