@@ -83,6 +83,7 @@ def dot_product_attention(
         where=None if mask is None else jnp.asarray(mask, bool),
         bias=bias,
         causal=is_causal,
+        query_offset=0,
         # Flax's stand-in, under which a query that may see no key gets uniform weights.
         fill=float(jnp.finfo(scores.dtype).min) if is_causal or mask is not None else None,
         dtype=weights_dtype,

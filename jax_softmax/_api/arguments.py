@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_softmax._backends.axes import without
+from jax_softmax._backends.axes import row_shape, without
 from jax_softmax._backends.call import Options, Setting
 from jax_softmax._backends.choice import (
     KERNEL_DTYPES,
@@ -244,6 +244,40 @@ def per_row(name: str, array: jax.Array, shape: tuple[int, ...], axes: Sequence[
             "the input's shape without the reduced axis"
         )
     return jnp.expand_dims(with_rank(array, len(rows)), axes)
+
+
+def has_one_a_row(
+    name: str, given: tuple[int, ...], shape: tuple[int, ...], axes: Sequence[int]
+) -> bool:
+    """Whether an array of the `given` shape lacks the `axes` of an input, and fits its rows.
+
+    If it also broadcasts against the input, and would mean something else there, that is an error.
+    """
+    rows = without(shape, axes)
+    if joint_shape(rows, given) != rows:
+        return False
+    padded = iter((1,) * (len(rows) - len(given)) + given)
+    by_rows = tuple(1 if axis in axes else next(padded) for axis in range(len(shape)))
+    broadcast = (1,) * (len(shape) - len(given)) + given
+    if by_rows != broadcast and joint_shape(shape, given) == shape:
+        raise ValueError(
+            f"{name} of shape {given} is ambiguous for an input of shape {shape}. Give it the "
+            f"input's rank: {name}.reshape{by_rows} lines it up with the rows, and "
+            f"{name}.reshape{broadcast} with the input's last axes."
+        )
+    return True
+
+
+def row_setting(
+    name: str, array: jax.Array, shape: tuple[int, ...], axes: Sequence[int]
+) -> jax.Array:
+    """Like `per_row`, for an array that may also have the `axes`, with size 1."""
+    rows = row_shape(shape, axes)
+    fits_as_it_is = joint_shape(rows, array.shape) == rows
+    # Against `rows`, since a setting never runs along the classes.
+    if has_one_a_row(name, array.shape, rows, axes) or not fits_as_it_is:
+        return per_row(name, array, shape, axes)
+    return with_rank(array, len(shape))
 
 
 def local_indices(

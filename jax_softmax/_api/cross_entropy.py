@@ -12,7 +12,6 @@ from jax.typing import ArrayLike
 from jax_softmax._api import arguments, typed
 from jax_softmax._api.arguments import Axis, AxisName
 from jax_softmax._api.labels import host_labels, labelled, nan_unless, one_or_nan
-from jax_softmax._backends.axes import without
 from jax_softmax._backends.call import Setting
 from jax_softmax._backends.choice import arithmetic_dtype, requested_backend
 from jax_softmax._backends.mesh import shard_together, vary_over
@@ -45,7 +44,8 @@ def cross_entropy(
       labels: Integers that broadcast against `logits` without `axis`. One out of range gives NaN.
       axis: The classes' axis. Several count as one, in the order given.
       where: A boolean mask of classes, which broadcasts against `logits`. As in optax, one with
-        the labels' shape masks whole rows. A row with no class left has loss 0.
+        the labels' shape masks whole rows; one that fits both ways is refused. A masked label
+        gives +inf, and a row with no class left 0, each with gradient 0.
       ignore_index: A label that gives loss 0 and gradient 0.
       label_smoothing: A scalar from 0 to 1.
       z_loss: A scalar, at least 0.
@@ -170,17 +170,24 @@ def _cross_entropy(
     if row_mask is not None:
         row_mask = arguments.per_row("where", row_mask, rows.logits.shape, [rows.axis])
     is_counted = both(rows.are_not(static.ignore_index), row_mask)
+    is_masked, labels = rows.are_masked(static.axis_names), rows.local_labels
     terms = LogTermsFunction(
         setting=static.setting(rows.axis),
         options=rows.options,
         logits=rows.logits,
-        labels=rows.local_labels,
+        labels=labels if is_masked is None else jnp.where(is_masked, -1, labels),
         is_counted=is_counted,
     )(smoothing is not None)
     if where is not None:
         is_counted = both(is_counted, terms.classes != 0)
     is_valid = only(is_counted, rows.is_valid, True)
-    return nan_unless(is_valid, _loss(terms, smoothing, z_loss)).squeeze(rows.axis)
+    loss = _loss(terms, smoothing, z_loss)
+    if is_masked is not None:
+        # Under full smoothing the label has no weight.
+        is_impossible = only(is_counted, is_masked, False) & (smoothing is None or smoothing != 1)
+        loss = jnp.where(is_impossible, jnp.inf, loss)
+        is_valid &= ~is_impossible | (terms.log_sum.real < jnp.inf)  # It hides no NaN or +inf.
+    return nan_unless(is_valid, loss).squeeze(rows.axis)
 
 
 @typed.jit
@@ -236,11 +243,9 @@ def _classes_or_rows(
     """`where` as a mask of classes, or else of whole rows."""
     if where is None:
         return None, None
-    where, rows = (
-        arguments.as_mask(where),
-        without(shape, arguments.canonical_axes(axis, len(shape))),
-    )
-    masks_rows = where.ndim == len(rows) and arguments.joint_shape(rows, where.shape) == rows
+    where, axes = arguments.as_mask(where), arguments.canonical_axes(axis, len(shape))
+    has_their_rank = where.ndim == len(shape) - len(axes)
+    masks_rows = has_their_rank and arguments.has_one_a_row("where", where.shape, shape, axes)
     return (None, where) if masks_rows else (where, None)
 
 

@@ -12,7 +12,6 @@ from jax.typing import ArrayLike
 from jax_softmax._api import arguments, typed
 from jax_softmax._api.arguments import Axis, AxisName
 from jax_softmax._api.labels import host_labels, labelled, nan_unless
-from jax_softmax._backends.axes import row_shape
 from jax_softmax._backends.call import Options, Setting
 from jax_softmax._backends.choice import arithmetic_dtype, requested_backend
 from jax_softmax._ops.entropy import EntropyFunction
@@ -23,9 +22,14 @@ from jax_softmax._ops.soft_targets import SoftTargetsFunction
 # Both a temperature and its inverse must be normal float32 numbers.
 _COLDEST, _HOTTEST = 2.0**-126, 2.0**126
 
-# Calls traced under it take 1 / temperature in its place. That may be 0 or negative, as a scale in
-# the code that `fuse` replaces may.
-inverse_temperature = jax.make_user_context(False)
+
+class Rate(NamedTuple):
+    """1 / temperature, which the package's own callers may pass as a `temperature`.
+
+    It may be 0 or negative, as a scale in the code that `fuse` replaces may.
+    """
+
+    value: ArrayLike
 
 
 @overload
@@ -80,7 +84,7 @@ def log_prob(
         one out of range NaN.
       axis: The classes' axis. Several count as one, in the order given.
       where: A boolean mask of classes, which broadcasts against `logits`.
-      temperature: Positive and differentiable: a scalar, or one a row, with size 1 along `axis`.
+      temperature: Positive and differentiable: a scalar, or one a row, with or without `axis`.
       softcap: A positive number, known at trace time.
       axis_name: As in `softmax`. Labels number the classes of all devices.
       backend: As in `softmax`.
@@ -168,17 +172,19 @@ def _static(
 
 def _arrays(name: str, logits: Any, where: Any, temperature: Any) -> tuple[Any, Any, Any]:
     logits, where = arguments.as_array(name, logits), arguments.optional_array("where", where)
-    return logits, where, _checked_temperature(temperature)
+    return logits, where, checked_temperature(temperature)
 
 
-def _checked_temperature(temperature: Any) -> Any:
+def checked_temperature(temperature: Any) -> Any:
     """None for a plain 1. A traced one cannot be checked here, and spoils its row instead."""
     if type(temperature) in (int, float) and temperature == 1:
         return None
+    if isinstance(temperature, Rate):
+        return temperature
     temperature = arguments.as_array("temperature", temperature)
     if jnp.iscomplexobj(temperature):
         raise TypeError("temperature must be real, not complex")
-    is_traced = isinstance(temperature, jax.core.Tracer) or inverse_temperature.value
+    is_traced = isinstance(temperature, jax.core.Tracer)
     if not is_traced and getattr(temperature, "is_fully_addressable", True):
         values = np.asarray(temperature).astype(np.float64)
         if (bad := values[~((values >= _COLDEST) & (values <= _HOTTEST))]).size:
@@ -205,15 +211,11 @@ def _rows(static: _Static, logits: jax.Array, where: Any, temperature: Any, *dty
     setting = arguments.setting(static.backend, axes, static.axis_names, static.softcap)
     if temperature is None:
         return _Rows(setting, options, logits, None, None)
-    temperature = jnp.asarray(temperature).astype(arithmetic_dtype(logits.dtype, *dtypes))
-    rows = row_shape(logits.shape, axes)
-    if arguments.joint_shape(rows, temperature.shape) != rows:
-        raise ValueError(
-            f"temperature of shape {temperature.shape} does not broadcast to {rows}, "
-            "the logits' shape with one entry a row"
-        )
-    temperature = arguments.with_rank(temperature, logits.ndim)
-    if inverse_temperature.value:
+    is_rate = isinstance(temperature, Rate)
+    temperature = jnp.asarray(temperature.value if is_rate else temperature)
+    temperature = temperature.astype(arithmetic_dtype(logits.dtype, *dtypes))
+    temperature = arguments.row_setting("temperature", temperature, logits.shape, axes)
+    if is_rate:
         sign = jnp.where(temperature < 0, -1, 1).astype(temperature.dtype)
         is_valid = sign * temperature <= _HOTTEST
         rate = jnp.where(is_valid, sign * temperature, 1)

@@ -12,6 +12,7 @@ from jax_softmax._api.arguments import INDEX_LIMIT
 from jax_softmax._backends.axes import MergedAxes, without
 from jax_softmax._backends.call import Options
 from jax_softmax._backends.choice import arithmetic_dtype
+from jax_softmax._backends.mesh import shard_together
 from jax_softmax._primitive.products import product
 
 _IGNORED = -INDEX_LIMIT - 1
@@ -47,6 +48,22 @@ class Labelled(NamedTuple):
 
     def are_not(self, ignore_index: int | None) -> jax.Array | None:
         return are_not(self.labels, ignore_index)
+
+    def are_masked(self, axis_names: tuple[Hashable, ...]) -> jax.Array | None:
+        """Whether `where` leaves the label's class out. None if there is no such mask."""
+        where, labels, classes = self.options.where, self.local_labels, self.logits.shape[self.axis]
+        if where is None or classes == 0:
+            return None
+        is_here = (labels >= 0) & (labels < classes)
+        if any(any(jax.typeof(array).sharding.spec) for array in (where, labels)):
+            # On an Explicit mesh JAX has no rule for most gathers, so this reads the whole mask.
+            columns = jax.lax.broadcasted_iota(jnp.int32, self.logits.shape, self.axis)
+            a = shard_together({"where": where, "labels": labels, "columns": columns})
+            is_kept = (a["where"] & (a["columns"] == a["labels"])).any(self.axis, keepdims=True)
+        else:
+            is_kept = jnp.take_along_axis(where, labels, self.axis, mode="clip")
+        is_masked = is_here & ~is_kept
+        return jax.lax.psum(is_masked.astype(jnp.int32), axis_names) > 0
 
 
 def are_not(labels: jax.Array, ignore_index: int | None) -> jax.Array | None:

@@ -28,6 +28,19 @@ class Masks(NamedTuple):
         lengths = arguments.per_row("lengths", lengths, self.shape, self.axes)
         return self._keeping(options, "lengths", self.axes, None, lengths)
 
+    def check_without_offset(self, causal: bool, window: tuple[int, int] | None) -> None:
+        """Fewer queries than keys may be the first ones or, as in a decode step, the last."""
+        if len(self.shape) < 2 or not (causal or window is not None):
+            return
+        queries = self.shape[-2]
+        keys = self.shape[-1] * math.prod(map(jax.lax.axis_size, self.axis_names))
+        if jax.core.min_dim(queries, keys) != keys:  # `<` fails on symbolic sizes.
+            raise ValueError(
+                f"{'causal' if causal else 'window'} needs query_offset, the position of the first "
+                f"query, when there may be fewer queries ({queries}) than keys ({keys}). A decode "
+                "step passes the cache's length, and 0 lines the first query up with the first key."
+            )
+
     def with_band(
         self, options: Options, causal: bool, window: tuple[int, int] | None, query_offset: Any
     ) -> Options:

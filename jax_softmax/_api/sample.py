@@ -19,6 +19,12 @@ _RANGES = {
     "top_p": (lambda value: value > 0, "above 0"),
     "min_p": (lambda value: 0 <= value <= 1, "from 0 to 1"),
 }
+# A mass or a ratio within rounding of its threshold has reached it, on every backend, because each
+# threshold is lowered by this share. The error of a mass near 1 is that of the small rest.
+_ROUNDING = {
+    "top_p": lambda top_p: jnp.finfo(top_p.dtype).epsneg * (1 + 64 * (1 - jnp.maximum(top_p, 0))),
+    "min_p": lambda min_p: jnp.finfo(min_p.dtype).epsneg * 32,
+}
 
 
 @overload
@@ -102,7 +108,7 @@ def filter_logits(
 
     The filters apply in the order below, each to the distribution that the one before left. Each
     keeps everything tied with the last entry that it keeps. They and the temperature are scalars
-    or one for each row, and may be traced.
+    or one for each row, with or without a last axis of size 1, and may be traced.
 
     Args:
       logits: `[..., vocabulary]`.
@@ -173,7 +179,9 @@ def _operands(logits: Any, where: Any, **settings: Any) -> Arrays:
             value = value if value.dtype == jnp.int32 else arguments.clamp_to_int32(value)
         else:
             value = _real(name, value).astype(arithmetic_dtype(logits.dtype))
-        operands[name] = arguments.per_row(name, value, logits.shape, (logits.ndim - 1,))
+        if name in _ROUNDING:
+            value = jnp.where(value < 1, value * (1 - _ROUNDING[name](value)), value)
+        operands[name] = arguments.row_setting(name, value, logits.shape, (logits.ndim - 1,))
     return operands
 
 

@@ -26,7 +26,7 @@ def softmax(
     causal: bool = False,
     lengths: ArrayLike | None = None,
     window: int | tuple[int, int] | None = None,
-    query_offset: ArrayLike = 0,
+    query_offset: ArrayLike | None = None,
     fill: float | None = None,
     sink: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
@@ -51,7 +51,8 @@ def softmax(
       window: `(left, right)`, or one number for both. Keeps
         `position - left <= column <= position + right` over the last two axes.
       query_offset: Row `i` is at `position = i + query_offset`. Integers that broadcast to `x`
-        without its last two axes. A decode step passes the cache's length.
+        without its last two axes. A decode step passes the cache's length. `causal` and `window`
+        need it if there are fewer queries than keys, and otherwise it defaults to 0.
       fill: The logit that masked entries take, in place of being left out. A number or -inf.
       sink: One more logit for each row, which joins the normaliser and has no output. It broadcasts
         to `x` without `axis`, and is differentiable.
@@ -64,6 +65,7 @@ def softmax(
     static = _static(
         "softmax", axis, softcap, causal, window, fill, dtype, axis_name, backend, block_size
     )
+    static = static._replace(has_offset=query_offset is not None)
     return _normalise(static, *_arrays(x, where, scale, bias, lengths, query_offset, sink))
 
 
@@ -78,7 +80,7 @@ def log_softmax(
     causal: bool = False,
     lengths: ArrayLike | None = None,
     window: int | tuple[int, int] | None = None,
-    query_offset: ArrayLike = 0,
+    query_offset: ArrayLike | None = None,
     fill: float | None = None,
     sink: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
@@ -90,6 +92,7 @@ def log_softmax(
     static = _static(
         "log_softmax", axis, softcap, causal, window, fill, dtype, axis_name, backend, block_size
     )
+    static = static._replace(has_offset=query_offset is not None)
     return _normalise(static, *_arrays(x, where, scale, bias, lengths, query_offset, sink))
 
 
@@ -104,6 +107,7 @@ class _Static(NamedTuple):
     axis_names: tuple[Hashable, ...]
     backend: str
     block_size: int
+    has_offset: bool = False  # A plain 0 is given, and yet is no operand.
 
 
 def _static(
@@ -137,7 +141,7 @@ def _static(
 def _arrays(
     x: Any, where: Any, scale: Any, bias: Any, lengths: Any, query_offset: Any, sink: Any
 ) -> tuple[Any, ...]:
-    has_no_offset = type(query_offset) is int and query_offset == 0
+    has_no_offset = query_offset is None or (type(query_offset) is int and query_offset == 0)
     return (
         arguments.as_array("x", x),
         arguments.optional_array("where", where),
@@ -159,6 +163,8 @@ def _normalise(
     wide = arithmetic_dtype(x.dtype, dtype)
 
     masks = Masks(x.shape, axes, static.axis_names)
+    if not static.has_offset:
+        masks.check_without_offset(static.causal, static.window)
     options = masks.with_lengths(options, lengths)
     options = masks.with_band(options, static.causal, static.window, offset)
     options = masks.with_fill(options, static.fill, wide)

@@ -23,6 +23,7 @@ from jax_softmax._primitive.kernel import Kernel
 _FILTERS = {"top_k": np.int32(0), "top_p": np.float32(1), "min_p": np.float32(0)}
 _COLDEST, _HOTTEST = 2.0**-126, 2.0**126
 _NEGLIGIBLE_LOG_WEIGHT = -800.0  # Its exponential is 0 in float64 too.
+_LEAST_DRAWN = 2.0**-41  # The kernels round a smaller weight to 0.
 
 
 class _Rows:
@@ -191,10 +192,9 @@ class SampleKernel(_SamplingKernel):
 def _draw(rows: _Rows, weights: Array, operands: Arrays) -> Array:
     """The first token at which the running weight passes the row's random share of the total."""
     bits = jax.lax.bitcast_convert_type(operands["random_bits"], jnp.uint32)
-    running = jnp.cumsum(weights, -1)
-    point = (
-        (bits.astype(weights.dtype) + 0.5) * 2.0**-32 * running.max(-1, keepdims=True, initial=0)
-    )
-    # Rounding may leave the point at the total, and may lift the running sum at a weight of 0.
-    last = jnp.where(weights > 0, rows.columns, -1).max(-1, keepdims=True, initial=-1)
-    return jnp.minimum(rows.first((running > point) & (weights > 0)), last)
+    share = (bits.astype(weights.dtype) + 0.5) * 2.0**-32
+    share = jnp.minimum(share, 1 - jnp.finfo(weights.dtype).epsneg)  # The last bits round to 1.
+    # A parallel sum's rounding can lift the running weight at any token, however unlikely.
+    running = jnp.where(weights >= _LEAST_DRAWN, jnp.cumsum(weights, -1), 0)
+    total = running.max(-1, keepdims=True, initial=0)
+    return jnp.where(total > 0, rows.first(running > share * total), -1)

@@ -61,7 +61,7 @@ def test_a_sink_alone_and_beside_special_rows(name, backend, wrt):
 
 
 BANDS = {
-    "one number": {"window": 2},
+    "one number": {"window": 2, "query_offset": 0},
     "the diagonal": {"window": (0, 0), "query_offset": 7},
     "with causal": {"window": (3, 9), "causal": True, "query_offset": np.int32([[16], [0]])},
     "a decode step": {"causal": True, "query_offset": np.array(20, np.uint8)},
@@ -79,6 +79,24 @@ BANDS = {
 @pytest.mark.parametrize("band", BANDS)
 def test_a_band_of_keys(name, backend, band):
     check(name, backend, X, **BANDS[band])
+
+
+@pytest.mark.parametrize("function", [jax_softmax.softmax, jax_softmax.log_softmax])
+@pytest.mark.parametrize("band", [{"causal": True}, {"window": 2}], ids=str)
+def test_fewer_queries_than_keys_need_an_offset(function, band):
+    def shape_of(shape, **options):
+        scores = jax.ShapeDtypeStruct(shape, jnp.float32)
+        return jax.eval_shape(lambda x: function(x, **band, **options), scores).shape
+
+    queries, keys = jax.export.symbolic_shape("queries, keys")
+    for shape in (1, 8), (2, 7, 8), (queries, keys):
+        with pytest.raises(ValueError, match="needs query_offset"):
+            shape_of(shape)
+        assert shape_of(shape, query_offset=0) == shape
+    for shape in (8, 8), (9, 8), (keys, keys):
+        assert shape_of(shape) == shape
+    with pytest.raises(ValueError, match=r"fewer queries \(4\) than keys \(8\)"):
+        jax.vmap(lambda x: function(x, **band, axis_name="i"), axis_name="i")(np.zeros((2, 4, 4)))
 
 
 @over("softmax")

@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 
 import jax_softmax
-from support import DTYPES, assert_close, assert_gradient_close, random_mask, random_values, run_on
+from support import (
+    DTYPES,
+    assert_close,
+    assert_gradient_close,
+    oracle,
+    random_mask,
+    random_values,
+    run_on,
+)
 from support.checks import check, over, random_labels
 
 pytestmark = over("cross_entropy")
@@ -131,14 +139,58 @@ def test_a_class_of_minus_infinity_costs_only_its_own_label(name, backend):
     assert np.isfinite(gradients["x"]).all()
 
 
-def test_a_label_on_a_masked_class_still_counts_as_in_optax(name, backend):
-    optax = pytest.importorskip("optax")
-    x, labels, where = random_values((2, 37)), np.int32([4, 5]), np.arange(37)[None] != 5
-    loss, gradients = check(name, backend, x, labels=labels, where=where, cotangent=1.0)
-    expected = optax.softmax_cross_entropy_with_integer_labels(x, labels, where=where)
-    np.testing.assert_allclose(loss, expected, rtol=2e-5)
-    np.testing.assert_array_equal(gradients["x"][:, 5], [0, -1])
-    check(name, backend, x, labels=labels, where=where, softcap=3.0, scale=np.float32([[2], [3]]))
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 3.0, "scale": np.float32([[2]] * 4)}],
+    ids=["plain", "options"],
+)
+def test_a_masked_label_is_infinitely_unlikely(name, backend, options):
+    x, labels, where = random_values((4, 37)), np.int32([4, 5, 5, 5]), np.arange(37) != 5
+    x[1, 5], x[2, 5], x[3, 0] = 20, np.nan, np.nan
+    loss, gradients = check(name, backend, x, labels=labels, where=where, **options)
+    np.testing.assert_array_equal(loss[1:], [np.inf, np.inf, np.nan])
+    assert not any(gradient[1:3].any() for gradient in gradients.values())
+
+
+def test_a_masked_label_has_no_weight_under_full_smoothing(name, backend):
+    x, where = random_values((37, 2)), np.arange(37)[:, None] != 5
+    loss, _ = check(
+        name, backend, x, axis=0, labels=np.int32([4, 5]), where=where, label_smoothing=1.0
+    )
+    assert np.isfinite(loss).all()
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
+@pytest.mark.parametrize("spec", [jax.P("x", None), jax.P(None, "x")], ids=["rows", "classes"])
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_masked_label_on_a_mesh(name, backend, kind, spec, rows):
+    x, labels = random_values((4, 4096)), np.int32([0, 5, 4001, 4002])
+    where = np.tile(~np.isin(np.arange(4096), [5, 4001]), (rows, 1))
+    specs = spec, jax.P(spec[0]), spec if rows > 1 else jax.P(None, spec[1])
+    devices = jax.devices("cpu" if backend == "xla" else backend)
+    axis_type = getattr(jax.sharding.AxisType, "Auto" if kind == "Auto" else "Explicit")
+
+    def loss(x, labels, where, axis_name=None):
+        return jax_softmax.cross_entropy(x, labels, -1, where, axis_name=axis_name, backend=backend)
+
+    with jax.set_mesh(jax.make_mesh((len(devices),), ("x",), (axis_type,), devices=devices)):
+        if kind == "Manual":
+            loss = jax.shard_map(functools.partial(loss, axis_name=spec[1]), out_specs=specs[1])
+        found = jax.jit(loss)(*jax.device_put((x, labels, where), specs))
+    assert_close(found, oracle.cross_entropy(x, labels, where=where), log_form=True)
+    assert np.isinf(found).tolist() == [False, True, True, False]
+
+
+def test_a_mask_that_fits_the_rows_and_the_classes_is_refused(name, backend):
+    x, labels, mask = random_values((4, 4)), np.int32([0, 1, 1, 3]), np.arange(4) != 2
+    with pytest.raises(ValueError, match=r"where.reshape\(4, 1\).*where.reshape\(1, 4\)"):
+        jax_softmax.cross_entropy(x, labels, where=mask, backend=backend)
+    by_rows, _ = check(name, backend, x, labels=labels, where=mask.reshape(4, 1))
+    by_classes, _ = check(name, backend, x, labels=labels, where=mask.reshape(1, 4))
+    assert by_rows[2] == 0 < by_classes[2]
+    # Along the first axis the two readings agree.
+    found = jax_softmax.cross_entropy(x.T, labels, 0, mask, backend=backend)
+    assert_close(found, by_rows, log_form=True)
 
 
 @pytest.mark.optimised

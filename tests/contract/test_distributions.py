@@ -211,3 +211,18 @@ def test_the_same_as_optax(name, backend):
     for key, slope in zip(("x", *second), slopes, strict=True):
         # A target of 0 at -inf has the slope +inf in optax. Here it is no term, and has slope 0.
         assert_gradient_close(gradients[key], np.where(np.isinf(slope), 0, slope))
+
+
+@over(*DISTRIBUTIONS, backends=("cpu",))
+@pytest.mark.parametrize("axis", [-1, 1])
+def test_a_temperature_for_each_row_may_lack_the_axis(name, backend, axis):
+    call = functools.partial(getattr(jax_softmax, name), X, axis=axis, backend=backend)
+    second, temperature = second_inputs(name, X, axis), temperatures(np.delete(X.shape, axis))
+    exact = oracle.Call(name, X, axis=axis, temperature=np.expand_dims(temperature, axis), **second)
+    assert_close(call(temperature=temperature, **second), exact.value, log_form=True)
+
+
+@pytest.mark.parametrize("function", [jax_softmax.entropy, jax_softmax.filter_logits])
+def test_a_temperature_that_fits_the_rows_in_two_ways_is_refused(function):
+    with pytest.raises(ValueError, match=r"reshape\(3, 1, 1\).*reshape\(1, 3, 1\)"):
+        function(np.zeros((3, 3, 5)), temperature=np.ones((3, 1)))

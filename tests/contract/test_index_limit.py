@@ -15,7 +15,7 @@ def trace(function, width):
     ("option", "function"),
     [
         ("lengths", lambda x: softmax(x, lengths=3)),
-        ("causal", lambda x: log_softmax(x, causal=True)),
+        ("causal", lambda x: log_softmax(x, causal=True, query_offset=0)),
         ("labels", lambda x: cross_entropy(x, 0)),
     ],
 )

@@ -122,7 +122,11 @@ def test_the_loss_writes_nothing_of_the_logits_size_but_the_gradient(name, backe
 @over("softmax", backends=KERNELS)
 @pytest.mark.parametrize(
     "options",
-    [{}, {"axis": 1}, {"where": random_mask((5, 16)), "scale": 0.5, "causal": True}],
+    [
+        {},
+        {"axis": 1},
+        {"where": random_mask((5, 16)), "scale": 0.5, "causal": True, "query_offset": 0},
+    ],
     ids=["plain", "axis", "options"],
 )
 def test_the_only_large_residual_is_the_output(name, backend, options):

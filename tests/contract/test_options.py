@@ -26,6 +26,7 @@ def every_option(shape, dtype="float32"):
         "softcap": 4.0,
         "bias": random_values((heads, queries, width), dtype, seed=2),
         "causal": True,
+        "query_offset": 0,
         "lengths": np.int32([[[width - 1]], [[3]]]),
     }
 
@@ -45,7 +46,7 @@ ALONE = {
     "a bias a row": {"bias": random_values((5, 1), seed=2)},
     "a bias a head": {"bias": random_values((3, 5, 21), "float16", seed=2)},
     "a bias an entry": {"bias": random_values(SHAPE, seed=2)},
-    "causal": {"causal": True},
+    "causal": {"causal": True, "query_offset": 0},
     "a fixed length": {"lengths": 7},
     "a length a batch": {"lengths": np.int32([[[20]], [[1]]])},
     "a length a row": {"lengths": np.arange(30, dtype=np.uint8).reshape(2, 3, 5)},
@@ -119,7 +120,7 @@ def test_options_on_several_axes(name, backend, axis):
     ids=str,
 )
 def test_causal_is_over_the_last_two_axes(name, backend, shape, axis):
-    check(name, backend, random_values(shape), axis=axis, causal=True)
+    check(name, backend, random_values(shape), axis=axis, causal=True, query_offset=0)
 
 
 @over("softmax")
@@ -130,7 +131,8 @@ def test_causal_agrees_with_dot_product_attention(name, backend):
     identity = np.eye(keys, dtype="f4")[None, :, None]
     with jax.default_matmul_precision("highest"):
         weights = jax.nn.dot_product_attention(query, key, identity, bias, is_causal=True)
-    assert_close(jax_softmax.softmax(bias, causal=True, backend=backend)[0, 0], weights[0, :, 0])
+    ours = jax_softmax.softmax(bias, causal=True, query_offset=0, backend=backend)
+    assert_close(ours[0, 0], weights[0, :, 0])
 
 
 @over(*NORMALISERS)
@@ -141,7 +143,7 @@ def test_garbage_that_is_cut_off_reaches_no_gradient(name, backend, softcap):
     keep = where & np.tri(5, 21, dtype=bool) & (np.arange(21) < lengths[:, None])
     garbage = np.resize(np.float32([np.nan, np.inf, -np.inf]), keep.shape)
     x, bias, cotangent = (np.where(keep, random_values((5, 21), seed=s), garbage) for s in range(3))
-    masks = {"where": where, "lengths": lengths, "causal": True}
+    masks = {"where": where, "lengths": lengths, "causal": True, "query_offset": 0}
     options = {"scale": random_scale((5, 1)), "softcap": softcap, "bias": bias}
     _, gradients = check(name, backend, x, cotangent=cotangent, **masks, **options)
     assert all(np.isfinite(gradient).all() for gradient in gradients.values())

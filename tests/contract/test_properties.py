@@ -160,6 +160,12 @@ def calls(draw, name, most_entries):
         axis = tuple(draw(st.permutations(range(len(shape))))[: draw(st.integers(2, len(shape)))])
     strategies = option_strategies(name, shape, axis)
     options = {key: draw(strategy) for key, strategy in strategies.items() if one_in(draw, 3)}
+    if options.keys() & {"causal", "window"} and shape[-2] < shape[-1]:
+        options.setdefault("query_offset", 0)
+    if name == "cross_entropy" and "where" in options:  # It could fit the rows too.
+        options["where"] = np.array(options["where"], ndmin=len(shape))
+    if np.ndim(options.get("temperature")):  # Likewise.
+        options["temperature"] = np.array(options["temperature"], ndmin=len(shape))
     x, seed = draw(logits(shape, axis)), draw(seeds)
     if name in ("cross_entropy", "log_prob"):
         labels = random_labels(shape, axis, seed=seed)

@@ -240,7 +240,9 @@ def printed_mean_logit(a):
 # Each is easy to get wrong at an edge, whether it becomes a kernel or not.
 EDGES = {
     "a maximum that returns with another derivative": half_stopped_maximum,
-    "our own with where and causal": lambda a: jax_softmax.softmax(a.x, 1, a.holes, causal=True),
+    "our own with where and causal": lambda a: jax_softmax.softmax(
+        a.x, 1, a.holes, causal=True, query_offset=0
+    ),
     "a learned scale of 0": lambda a: (
         a.targets * log_softmax(a.x * (a.scalar - stop_gradient(a.scalar)))
     ).sum(-1),

@@ -44,7 +44,15 @@ def check_schedules():
 def check_options():
     shape = (9, 301)
     x, where = random_values(shape), random_mask(shape)
-    check("log_softmax", "cpu", x, where=where, bias=random_values(shape[1:]), causal=True)
+    check(
+        "log_softmax",
+        "cpu",
+        x,
+        where=where,
+        bias=random_values(shape[1:]),
+        causal=True,
+        query_offset=0,
+    )
     check("cross_entropy", "cpu", x, scale=np.float32(0.7), softcap=5.0, label_smoothing=0.1)
 
 

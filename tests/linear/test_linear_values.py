@@ -42,6 +42,13 @@ def test_each_reduction(backend, reduction, options):
     check(backend, *inputs(), reduction=reduction, **options)
 
 
+@pytest.mark.parametrize("shift", [0, 1e-7, -0.25], ids=["sum 0", "sum near 0", "sum under 0"])
+def test_a_mean_under_signed_weights_divides_by_their_sizes(backend, shift):
+    floats, labels = inputs((4,))
+    floats["weights"] = np.float32([1, -1, 0.5, -0.5]) + np.float32(shift)
+    check(backend, floats, np.abs(labels) % CLASSES)
+
+
 @pytest.mark.backends("xla")
 def test_with_no_kernel(backend):
     check(backend, *inputs(), **EVERY_OPTION)

@@ -49,7 +49,7 @@ def two_steps(
     weights = jnp.where(labels == (-1 if ignore_index is None else ignore_index), 0, weights)
     if reduction == "none":
         return weights * losses
-    return (weights * losses).sum() / (weights.sum() if reduction == "mean" else 1)
+    return (weights * losses).sum() / (jnp.abs(weights).sum() if reduction == "mean" else 1)
 
 
 def with_gradients(function, **options):

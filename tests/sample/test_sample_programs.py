@@ -210,7 +210,7 @@ def test_explain(backend):
         (TypeError, "top_k must be integers", {"top_k": 0.9}),
         (TypeError, "top_p must be an array", {"top_p": [0.9]}),
         (TypeError, "temperature must be an array", {"temperature": None}),
-        (ValueError, r"top_p of shape \(4, 6, 1\)", {"top_p": np.ones((4, 6, 1))}),
+        (ValueError, r"top_p of shape \(4, 6, 2\)", {"top_p": np.ones((4, 6, 2))}),
         (ValueError, "where of shape", {"where": np.ones(39, bool)}),
         (ValueError, "where must be a boolean", {"where": np.ones(40)}),
         (ValueError, "softcap must be positive", {"softcap": 0}),

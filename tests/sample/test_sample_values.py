@@ -205,6 +205,37 @@ def test_the_kept_sets_are_those_of_hugging_face(backend):
         np.testing.assert_allclose(filtered[row], scores[0].numpy(), rtol=1e-6)
 
 
+def test_a_threshold_is_reached_within_rounding(backend):
+    """Each row's probabilities are whole hundredths, so its masses and ratios hit it exactly."""
+    rng = np.random.default_rng(5)
+    cuts = np.sort([rng.choice(np.arange(1, 100), 3, replace=False) for _ in range(500)])
+    parts = np.vstack([[30, 10, 10, 50], np.diff(cuts, prepend=0, append=100)])
+    logits, (*_, second, first) = np.log(np.float32(parts / 100)), np.sort(parts).T
+    for setting in {"top_p": (first + second) / 100}, {"min_p": second / first}:
+        filtered, *_ = both(backend, logits, **jax.tree.map(np.float32, setting))
+        np.testing.assert_array_equal(filtered > -INF, parts >= second[:, None])
+
+
+def test_the_last_random_bits_draw_no_hopeless_token(backend):
+    key = jax.random.key(20192286)
+    assert np.float32(jax.random.bits(key)) == 2**32
+    for logits, token in ([0, -80], 0), ([-80, 0, -30, -INF], 1), ([0, 0, -80], 1):
+        assert (
+            run_on(backend, functools.partial(sample, backend=backend), key, np.float32(logits))
+            == token
+        )
+
+
+def test_a_setting_for_each_row_may_have_a_last_axis(backend):
+    rng = np.random.default_rng(6)
+    logits, settings = np.float32(rng.normal(0, 2, (7, 7))), mixed_settings(7, 7, rng)
+    columns = {name: setting[:, None] for name, setting in settings.items()}
+    for pair in zip(
+        both(backend, logits, **columns), both(backend, logits, **settings), strict=True
+    ):
+        np.testing.assert_array_equal(*pair)
+
+
 def assert_frequencies(counts, shares):
     """Pearson's statistic, within five of its standard deviations."""
     assert not counts[shares == 0].any()

@@ -99,7 +99,9 @@ class _CrossEntropy(_PerRow):
         self.smoothing, self.z_loss, self.count = label_smoothing, z_loss, self.sum(1.0)
         is_ignored = self.locate(labels) == ignore_index
         self.is_ignored = is_ignored | (self.count == 0) | ~self.per_row(counted)
-        self.reach = self.keep | self.is_label
+        is_masked = self.is_valid & ~self.at_label(self.keep).astype(bool)
+        self.is_impossible = is_masked & (label_smoothing != 1)
+        self.reach = self.keep & ~self.is_impossible
 
     def result(self):
         """A term of weight 0 is left out, since 0 * inf is NaN."""
@@ -110,7 +112,9 @@ class _CrossEntropy(_PerRow):
             (-self.smoothing, self.sum(self.shifted) / self.count),
             (self.z_loss, self.lse**2),
         ]
-        return sum(weight * term for weight, term in weighted if weight)
+        loss = sum(weight * term for weight, term in weighted if weight)
+        is_spoilt = self.sum(~(self.shifted < np.inf)) > 0
+        return np.where(self.is_impossible, np.where(is_spoilt, np.nan, np.inf), loss)
 
     def terms(self, cotangent, add):
         terms = [self.smoothing * self.p, -self.smoothing / self.count]

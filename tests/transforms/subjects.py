@@ -124,7 +124,10 @@ _DISTRIBUTION = {"where": "1qk", "temperature": "b11"}
 ROW_SUBJECTS = {
     "softmax": Subject(jax_softmax.softmax, jax.nn.softmax, {"x": "bqk"}, ("bqk",)),
     "softmax-options": Subject(
-        functools.partial(jax_softmax.softmax, softcap=3, causal=True), _softmax, _OPTIONS, ("bqk",)
+        functools.partial(jax_softmax.softmax, softcap=3, causal=True, query_offset=0),
+        _softmax,
+        _OPTIONS,
+        ("bqk",),
     ),
     "log_softmax-options": Subject(
         functools.partial(jax_softmax.log_softmax, softcap=3), _log_softmax, _OPTIONS, ("bqk",)

@@ -52,8 +52,8 @@ def linear_cross_entropy(
       labels: Integers that broadcast to the tokens. One out of range gives NaN.
       weights: Factors for the tokens' losses. A token of weight 0 adds nothing, whatever it holds.
       reduction: "sum" adds up the weighted losses of the tokens that are not ignored. "mean"
-        divides that by the sum of their weights, and is 0 if that is 0. "none" returns each one,
-        and its gradient takes four matrix products in place of three.
+        divides that by the sum of `abs(weights)` over them, and is 0 if that is 0. "none" returns
+        each one, and its gradient takes four matrix products in place of three.
       bias: `[classes]`.
       ignore_index: As in `cross_entropy`.
       label_smoothing: As in `cross_entropy`.
@@ -192,7 +192,7 @@ def _on_one_device(
     inputs["kernel"] = vary_over(inputs["kernel"], names)
     weight = only(are_not(inputs["labels"], options.ignore_index), inputs.pop("weight"))
     if reduction == "mean":  # Before the gradients are rounded, so that they are rounded once.
-        total = jax.lax.psum(weight.sum(), token_axes)
+        total = jax.lax.psum(jnp.abs(weight).sum(), token_axes)
         weight = jnp.where(total == 0, 0, weight / jnp.where(total == 0, 1, total))
 
     # In float16 a small gradient survives only if the caller's loss scale has reached it.

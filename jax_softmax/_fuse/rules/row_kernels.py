@@ -13,8 +13,8 @@ from jax import Array
 
 from jax_softmax._api.cross_entropy import log_terms
 from jax_softmax._api.distributions import (
+    Rate,
     entropy,
-    inverse_temperature,
     kl_divergence,
     log_prob,
     soft_cross_entropy,
@@ -67,9 +67,9 @@ class RowPass:
             softcap, rate = self.logits.cap_then_rate() or (None, None)
             options = {"where": where, "softcap": softcap}
             if rate is not None:
-                options["temperature"] = rate(arrays) if rate.number is None else 1 / rate.number
-            with inverse_temperature(rate is not None and rate.number is None):
-                results = self._distribution(arrays, x, labels, options)
+                is_traced = rate.number is None
+                options["temperature"] = Rate(rate(arrays)) if is_traced else 1 / rate.number
+            results = self._distribution(arrays, x, labels, options)
             return {name: jnp.expand_dims(r, self.logits.axes) for name, r in results.items()}
         return self._statistics(arrays, x, where, labels)
 

@@ -151,9 +151,10 @@ def _placed(
     shape, (axis,) = logits.x.shape, logits.axes
     if (band.axis, axis) == (len(shape) - 2, len(shape) - 1):
         if (band.left, band.right) == (None, 0):
-            return {"causal": True}, masks
+            return {"causal": True, "query_offset": 0}, masks
         far = max(shape[-2:])
-        return {"window": tuple(min(far, far if r is None else r) for r in band[1:])}, masks
+        window = tuple(min(far, far if r is None else r) for r in band[1:])
+        return {"window": window, "query_offset": 0}, masks
     if band.left is not None:
         masks = (*masks, indices.band_start(band, shape, axis))
     if band.right is None:

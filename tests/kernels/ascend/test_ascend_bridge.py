@@ -62,6 +62,7 @@ def test_all_options_together(name):
         softcap=3.0,
         bias=random_values((9, 9), seed=2),
         causal=True,
+        query_offset=0,
         lengths=np.array([[9], [4]], np.int32),
         dtype=jnp.float16,
     )
