@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import jax_softmax
 from benchmarks.fuse_pipelines.pipeline import Function
 from examples import gpt2_model as gpt2
-from jax_softmax._fuse.model.speeds import assumed_platform
 
 _TOKENS = jax.ShapeDtypeStruct((8, 1025), jnp.int32)
 
@@ -31,8 +30,7 @@ def _seconds(step: Function, params: object) -> float:
     jax.clear_caches()
     gc.collect()
     start = time.process_time()
-    with assumed_platform("gpu"):
-        jax.jit(step).lower(params, _TOKENS)
+    jax.jit(step).lower(params, _TOKENS)
     return time.process_time() - start
 
 
@@ -47,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     print("Layers  Stock, s  fuse, s  Added")
     for layers in options.layers:
         loss, params = stock_gpt2(layers)
-        steps: list[Function] = [loss, jax_softmax.fuse(loss)]
+        steps: list[Function] = [loss, jax_softmax.fuse(loss, platform="gpu")]
         steps = steps if options.forward else list(map(jax.value_and_grad, steps))
         runs = [[_seconds(step, params) for step in steps] for _ in range(options.runs)]
         stock, fused = map(statistics.mean, zip(*runs, strict=True))

@@ -9,9 +9,10 @@ import numpy as np
 
 from jax_softmax._fuse import nnx_state
 from jax_softmax._fuse.engine import interpreter
-from jax_softmax._fuse.engine.plan import Setting, make_plan
+from jax_softmax._fuse.engine.plan import make_plan, outermost
+from jax_softmax._fuse.engine.report import Report
 from jax_softmax._fuse.ir.graph import constants
-from jax_softmax._fuse.report import Report
+from jax_softmax._fuse.model.speeds import SPEEDS
 from jax_softmax._fuse.trees import taken_out
 
 _Params = ParamSpec("_Params")
@@ -26,7 +27,9 @@ class Fused(Protocol[_Params, _Result]):
     def explain(self, *args: Any, **kwargs: Any) -> Report: ...
 
 
-def fuse(function: Callable[_Params, _Result]) -> Fused[_Params, _Result]:
+def fuse(
+    function: Callable[_Params, _Result], *, platform: str | None = None
+) -> Fused[_Params, _Result]:
     """`function`, with its softmaxes run by our kernels wherever that is faster.
 
     It finds softmax, log_softmax and logsumexp in whatever the function calls, moves the steps
@@ -39,16 +42,20 @@ def fuse(function: Callable[_Params, _Result]) -> Fused[_Params, _Result]:
     Args:
       function: Any function that `jax.jit` could trace. Arguments that are not arrays stay as
         they are.
+      platform: "gpu" or "cpu", whose speeds decide what is rewritten. The default is that of JAX's
+        default device. The results are right wherever they run.
     """
     if not callable(function):
         raise TypeError(f"fuse takes a function, not {type(function).__name__}")
+    if platform not in (None, *SPEEDS):
+        raise ValueError(f'platform must be "gpu", "cpu" or None, not {platform!r}')
 
     # A callable object's attributes, such as a model's weights, are not the wrapper's.
     @functools.wraps(function, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
         with nnx_state.isolated(function, args, kwargs) as (call, finish):
             jaxpr, rebuild = _trace(call)
-            plan = make_plan(jaxpr, Setting(opens_calls=_is_under_jit()))
+            plan = make_plan(jaxpr, outermost(platform, opens_calls=_is_under_jit()))
             return finish(rebuild(interpreter.run(jaxpr, plan, list(constants(jaxpr)))))
 
     def explain(*args: Any, **kwargs: Any) -> Report:
@@ -57,7 +64,8 @@ def fuse(function: Callable[_Params, _Result]) -> Fused[_Params, _Result]:
 
         def with_tracers(tracers: list[Any]) -> None:
             with nnx_state.isolated(function, *with_arrays(tracers)) as (call, _):
-                findings.extend(make_plan(_trace(call)[0], Setting(opens_calls=True)).findings)
+                around = outermost(platform, opens_calls=True)
+                findings.extend(make_plan(_trace(call)[0], around).findings)
 
         jax.make_jaxpr(with_tracers)(arrays)
         return Report(findings)

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_softmax
-from jax_softmax._fuse.model import speeds
 from support import random_values
 from support.compiler import in_float64
 
@@ -52,9 +51,9 @@ def kernels_in(lowered):
     return re.findall(r'custom_call @jax_softmax_rows_v1.*? op = "(\w+)"', lowered.as_text())
 
 
-def small_arrays_pay():
+def fuse_small(function):
     """On a GPU a launch outweighs a test's arrays, so tests of meaning plan as for a CPU."""
-    return speeds.assumed_platform("cpu")
+    return jax_softmax.fuse(function, platform="cpu")
 
 
 def with_gradients(function):
@@ -78,10 +77,9 @@ def check(function, *args, transform=with_gradients, uses_kernels=True, is_exact
 
     Code that loses digits itself is not `is_exact`, and runs in its own dtypes, not in float64.
     """
-    with small_arrays_pay():
-        lowered = jax.jit(transform(jax_softmax.fuse(function))).lower(*args)
+    lowered = jax.jit(transform(fuse_small(function))).lower(*args)
     kernels = kernels_in(lowered)
-    assert uses_kernels in (None, bool(kernels)), jax_softmax.fuse(function).explain(*args)
+    assert uses_kernels in (None, bool(kernels)), fuse_small(function).explain(*args)
     actual = lowered.compile({"xla_backend_optimization_level": 0})(*args)
     types = jax.eval_shape(transform(function), *args)
     assert jax.tree.map(_type, actual) == jax.tree.map(_type, types)

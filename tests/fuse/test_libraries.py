@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fuse.compare import assert_alike, check, kernels_in, small_arrays_pay, with_gradients
-from jax_softmax import fuse
+from fuse.compare import assert_alike, check, fuse_small, kernels_in, with_gradients
 from support import random_values
 
 TOKENS = random_values((2, 12, 16), spread=1).astype(np.float32)
@@ -15,8 +14,7 @@ IS_TOKEN = np.arange(12) < np.array([[12], [7]])
 
 def assert_fused_like_stock(function, first):
     """In float32, since these layers fix some of their dtypes."""
-    with small_arrays_pay():
-        lowered = jax.jit(with_gradients(fuse(function))).lower(first)
+    lowered = jax.jit(with_gradients(fuse_small(function))).lower(first)
     assert {"softmax", "softmax_grad"} <= set(kernels_in(lowered))
     sides = lowered.compile()(first), jax.jit(with_gradients(function))(first)
     assert_alike(*(np.concatenate([np.ravel(a) for a in jax.tree.leaves(side)]) for side in sides))
@@ -43,8 +41,7 @@ def test_linen():
         mask = linen.combine_masks(padding, linen.make_causal_mask(IS_TOKEN))
         return layer.apply(params, TOKENS, mask=mask)
 
-    with small_arrays_pay():
-        assert "causal" in fuse(attention).explain(params)[0].absorbed
+    assert "causal" in fuse_small(attention).explain(params)[0].absorbed
     assert_fused_like_stock(attention, params)
 
 
@@ -63,7 +60,7 @@ def nnx():
 
 def test_a_frozen_nnx_module_may_belong_to_an_outer_trace(nnx):
     teacher = nnx.Linear(16, 16, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
-    assert_alike(jax.jit(lambda x: fuse(teacher)(x))(TOKENS), teacher(TOKENS))
+    assert_alike(jax.jit(lambda x: fuse_small(teacher)(x))(TOKENS), teacher(TOKENS))
 
 
 def test_changes_to_an_nnx_module_reach_the_original(nnx):
@@ -79,9 +76,9 @@ def test_changes_to_an_nnx_module_reach_the_original(nnx):
         del model.old
         return {"model": model}
 
-    fuse(append)(model)
+    fuse_small(append)(model)
     assert model.seen.get_value() == (1,)
-    assert fuse(rebuild)(model)["model"] is model
+    assert fuse_small(rebuild)(model)["model"] is model
     assert model.deterministic and model.new[...] == 2 and not hasattr(model, "old")
 
 
@@ -99,11 +96,10 @@ def test_nnx_keeps_its_state(nnx):
         return model(x)
 
     model = Model()
-    with small_arrays_pay():
-        assert fuse(loss).explain(model, TOKENS)[0].kernel == "softmax"
-        assert model.calls[...] == 0
-        actual = nnx.jit(nnx.value_and_grad(fuse(loss)))(model, TOKENS)
-        nnx.jit(lambda model: fuse(model)(TOKENS))(model)
+    assert fuse_small(loss).explain(model, TOKENS)[0].kernel == "softmax"
+    assert model.calls[...] == 0
+    actual = nnx.jit(nnx.value_and_grad(fuse_small(loss)))(model, TOKENS)
+    nnx.jit(lambda model: fuse_small(model)(TOKENS))(model)
     assert model.calls[...] == 2
     sides = actual, nnx.jit(nnx.value_and_grad(loss))(model, TOKENS)
     assert_alike(*(np.concatenate([np.ravel(a) for a in jax.tree.leaves(side)]) for side in sides))

@@ -9,10 +9,9 @@ import pytest
 from jax.ad_checkpoint import checkpoint_name
 from jax.nn import log_softmax, softmax
 
-from fuse.compare import assert_alike, check, kernels_in, operands, small_arrays_pay
+from fuse.compare import assert_alike, check, fuse_small, kernels_in, operands
 from fuse.spellings import integer_loss, jensen_shannon, pick
 from jax_softmax import fuse
-from jax_softmax._fuse.model import speeds
 
 FLOATS, FIXED = operands()
 X, Y, LABELS = FLOATS["x"], FLOATS["y"], FIXED["labels"]
@@ -97,9 +96,8 @@ def test_a_remat_policy_saves_what_it_names():
         pullback = jax.eval_shape(lambda x: jax.vjp(function, x)[1], X)
         return sorted(leaf.shape for leaf in jax.tree.leaves(pullback))
 
-    with small_arrays_pay():
-        assert fuse(layer).explain(X)[0].kernel == "softmax"
-        assert saved(fuse(layer)) == saved(layer)
+    assert fuse_small(layer).explain(X)[0].kernel == "softmax"
+    assert saved(fuse_small(layer)) == saved(layer)
 
 
 def test_effects_keep_their_order():
@@ -116,8 +114,7 @@ def test_effects_keep_their_order():
         note(2)
         return picked
 
-    with small_arrays_pay():
-        lowered = jax.jit(fuse(noisy)).lower(X, LABELS)
+    lowered = jax.jit(fuse_small(noisy)).lower(X, LABELS)
     assert kernels_in(lowered)
     assert_alike(lowered.compile()(X, LABELS), pick(log_softmax(X), LABELS))
     jax.effects_barrier()
@@ -129,23 +126,21 @@ def test_labels_that_depend_on_the_normaliser():
         normaliser = jax.nn.logsumexp(x, -1)
         return normaliser - pick(x, (normaliser > 9).astype(int))
 
-    with small_arrays_pay():
-        assert "depend on its result" in fuse(circular).explain(X)[0].reason
+    assert "depend on its result" in fuse_small(circular).explain(X)[0].reason
     check(circular, X, uses_kernels=False)
 
 
 def test_eager_calls_keep_python_values_and_compile_once(caplog):
     inner = jax.jit(lambda x: softmax(x * 2))
 
-    @fuse
+    @fuse_small
     def function(x, mode, *, times):
         return {"mode": mode, "weights": [inner(x) for _ in range(times)], "none": None}
 
-    with small_arrays_pay():
-        assert function.explain(X, "fast", times=1)[0].kernel == "softmax"
-        result = function(jnp.asarray(X), "fast", times=2)
-        with jax.log_compiles():
-            function(jnp.asarray(X), "fast", times=2)
+    assert function.explain(X, "fast", times=1)[0].kernel == "softmax"
+    result = function(jnp.asarray(X), "fast", times=2)
+    with jax.log_compiles():
+        function(jnp.asarray(X), "fast", times=2)
     assert "Compiling" not in caplog.text
     assert (result["mode"], result["none"], function.__name__) == ("fast", None, "function")
     assert_alike(result["weights"][1], inner(X))
@@ -153,50 +148,53 @@ def test_eager_calls_keep_python_values_and_compile_once(caplog):
 
 def test_a_large_repeated_function_stays_one_call():
     layer = jax.jit(large)
-    with small_arrays_pay():
-        lowered = jax.jit(fuse(lambda x: layer(layer(layer(x))))).lower(X)
+    lowered = jax.jit(fuse_small(lambda x: layer(layer(layer(x))))).lower(X)
     assert lowered.as_text().count("stablehlo.sine") <= 2 * 15
 
 
 def test_names_reach_the_kernel():
-    function = fuse(jax.named_scope("my_layer")(lambda x: softmax(x)))
-    with small_arrays_pay():
-        assert "my_layer/jit(_normalise)" in jax.jit(function).lower(X).as_text(debug_info=True)
+    function = fuse_small(jax.named_scope("my_layer")(lambda x: softmax(x)))
+    assert "my_layer/jit(_normalise)" in jax.jit(function).lower(X).as_text(debug_info=True)
 
 
 def test_no_tracer_leaks():
-    with small_arrays_pay(), jax.checking_leaks():
-        assert "jax_softmax" in str(jax.make_jaxpr(fuse(FORMS["loss"]))(X))
+    with jax.checking_leaks():
+        assert "jax_softmax" in str(jax.make_jaxpr(fuse_small(FORMS["loss"]))(X))
 
 
 def test_symbolic_shapes_are_left():
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 200"), jnp.float32)
-    with small_arrays_pay():
-        exported = jax.export.export(jax.jit(fuse(softmax)))(rows)
+    exported = jax.export.export(jax.jit(fuse_small(softmax)))(rows)
     assert_alike(exported.call(X[0]), softmax(X[0]))
 
 
 def test_float64_is_left():
-    with jax.enable_x64(), small_arrays_pay():
-        assert "float64" in fuse(softmax).explain(X.astype(np.float64))[0].reason
-        assert fuse(FORMS["loss"]).explain(X)[0].kernel == "cross_entropy"
+    with jax.enable_x64():
+        assert "float64" in fuse_small(softmax).explain(X.astype(np.float64))[0].reason
+        assert fuse_small(FORMS["loss"]).explain(X)[0].kernel == "cross_entropy"
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["directly", "in a jit"])
 def test_a_differentiated_function_gets_a_warning(wrap):
     gradient = jax.grad(wrap(lambda x: integer_loss(x, LABELS).sum()))
-    with small_arrays_pay(), pytest.warns(UserWarning, match=r"write jax.grad\(fuse\(f\)\)"):
-        assert not kernels_in(jax.jit(fuse(gradient)).lower(X))
+    with pytest.warns(UserWarning, match=r"write jax.grad\(fuse\(f\)\)"):
+        assert not kernels_in(jax.jit(fuse_small(gradient)).lower(X))
 
 
 def test_the_environment_can_switch_it_off(monkeypatch):
     monkeypatch.setenv("JAX_SOFTMAX_BACKEND", "xla")
-    assert "JAX_SOFTMAX_BACKEND" in fuse(softmax).explain(X)[0].reason
+    assert "JAX_SOFTMAX_BACKEND" in fuse_small(softmax).explain(X)[0].reason
 
 
-def test_other_platforms_are_left():
-    with speeds.assumed_platform("tpu"):
+def test_other_platforms_are_left(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    with jax.default_device(None):
         assert "tpu" in fuse(softmax).explain(X)[0].reason
+
+
+def test_an_unknown_platform_is_an_error():
+    with pytest.raises(ValueError, match=r"platform must be .* not 'cuda'"):
+        fuse(softmax, platform="cuda")
 
 
 def test_it_takes_only_functions():
@@ -209,8 +207,7 @@ def test_explain_prints_a_table():
         weights = [softmax(jnp.where(FIXED["mask"], x * scale, -1e9)) for scale in (2, 3)]
         return weights, softmax(jnp.sin(x))
 
-    with small_arrays_pay():
-        lines = str(fuse(model).explain(jax.ShapeDtypeStruct(X.shape, "bfloat16"))).splitlines()
+    lines = str(fuse_small(model).explain(jax.ShapeDtypeStruct(X.shape, "bfloat16"))).splitlines()
     line = model.__code__.co_firstlineno
     assert [" ".join(text.split()) for text in lines] == [
         "Source Found Became Absorbed, or why it was left",
@@ -218,4 +215,4 @@ def test_explain_prints_a_table():
         f"test_meaning.py:{line + 2} softmax bfloat16[2, 6, 200] left to XLA XLA computes these "
         "logits as it goes, and a kernel would need them in memory",
     ]
-    assert str(fuse(jnp.sin).explain(X)) == "No softmax was found."
+    assert str(fuse_small(jnp.sin).explain(X)) == "No softmax was found."

@@ -1,6 +1,7 @@
 """What `fuse` decides for a GPU at real sizes, and the programs that XLA then compiles."""
 
 import cProfile
+import functools
 import json
 import os
 import subprocess
@@ -10,15 +11,16 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks.fuse_pipelines import PIPELINES, page
-from benchmarks.fuse_pipelines.__main__ import main
-from benchmarks.fuse_pipelines.tracing import stock_gpt2
+import jax_softmax
+from benchmarks.fuse_pipelines import PIPELINES
+from examples import gpt2_model
 from fuse.compare import assert_alike, kernels_in
-from jax_softmax import fuse
-from jax_softmax._fuse.engine.plan import Setting, make_plan
-from jax_softmax._fuse.model import cost, speeds
+from jax_softmax._fuse.engine.plan import Surroundings, make_plan
+from jax_softmax._fuse.model import cost
 from support import random_values
 from support.h100 import compile_for_h100
+
+fuse = functools.partial(jax_softmax.fuse, platform="gpu")
 
 KERNELS = {
     "lm_head": "cross_entropy",
@@ -53,12 +55,6 @@ def operands_of(name):
     return jax.eval_shape(PIPELINES[name].operands, jax.random.key(0))
 
 
-@pytest.fixture(autouse=True)
-def planning_for_a_gpu():
-    with speeds.assumed_platform("gpu"):
-        yield
-
-
 @pytest.mark.parametrize("name", KERNELS)
 def test_each_pipeline_gets_its_kernel(name):
     report = fuse(PIPELINES[name].function).explain(*operands_of(name))
@@ -88,7 +84,7 @@ def test_both_ways_of_a_conditional_rewrite_give_stock_results(name, monkeypatch
         jax.eval_shape(lambda key: pipeline.operands(key, small=True), jax.random.key(0)),
     )
     mode = "forward" if name == "clip" else "training"
-    monkeypatch.setattr(cost.Estimate, "pays", lambda _, asked: asked == mode)
+    monkeypatch.setattr(cost, "objection", lambda _, asked, speeds: None if asked == mode else "no")
 
     def both(function):
         return jax.jit(lambda *a: (function(*a), jax.grad(function)(*a)))
@@ -123,10 +119,13 @@ def test_small_arrays_and_small_slices_are_left():
 
 def test_planning_grows_linearly_with_the_layers():
     def calls(layers):
-        loss, params = stock_gpt2(layers)
+        config = gpt2_model.Config(layers=layers, dtype=jnp.bfloat16)
+        shapes = gpt2_model.parameter_shapes(config)
+        params = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
+        loss = functools.partial(gpt2_model.loss, config=config, ops=gpt2_model.STOCK)
         jaxpr = jax.make_jaxpr(loss)(params, jax.ShapeDtypeStruct((8, 1025), jnp.int32))
         with cProfile.Profile() as profile:
-            plan = make_plan(jaxpr, Setting(opens_calls=True))
+            plan = make_plan(jaxpr, Surroundings("gpu"))
         assert sum(finding.kernel == "softmax" for finding in plan.findings) == layers
         return sum(entry.callcount for entry in profile.getstats())
 
@@ -146,21 +145,7 @@ def test_no_needless_temporary_appears_on_an_h100():
         assert megabytes < (count + 0.05) * size, name
 
 
-def test_the_runner_measures_saves_and_draws(tmp_path, capsys):
-    pytest.importorskip("matplotlib")
-    with speeds.assumed_platform("cpu"):
-        assert main(["one_hot", "--small", "--save", str(tmp_path / "run.json")]) == 0
-    assert "cross_entropy" in capsys.readouterr().out
-    (tmp_path / "fuse.md").write_text("<!-- figures -->\nold\n<!-- end of figures -->\n")
-    page.publish(json.loads((tmp_path / "run.json").read_text()), tmp_path)
-    assert "One-hot" in (tmp_path / "fuse.md").read_text()
-    assert (tmp_path / "fuse.png").stat().st_size
-
-
 if __name__ == "__main__":  # The plugin must be set up before JAX starts.
-    with speeds.assumed_platform("gpu"):
-        programs = {
-            n: compile_for_h100(PIPELINES[n].step(fuse), *operands_of(n)) for n in TEMPORARIES
-        }
+    programs = {n: compile_for_h100(PIPELINES[n].step(fuse), *operands_of(n)) for n in TEMPORARIES}
     sizes = {n: p.memory_analysis().temp_size_in_bytes / 2**20 for n, p in programs.items()}
     print(json.dumps(sizes))

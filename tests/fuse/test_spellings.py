@@ -3,8 +3,7 @@
 import jax
 import pytest
 
-import jax_softmax
-from fuse.compare import check, on_operands, operands, small_arrays_pay
+from fuse.compare import check, fuse_small, on_operands, operands
 from fuse.spellings import EDGES, MATCHES, NEAR_MISSES
 
 CASES = [(kernel, name) for kernel, spellings in MATCHES.items() for name in spellings]
@@ -19,8 +18,7 @@ def sampled(cases):
 
 @pytest.mark.parametrize(("kernel", "name"), CASES)
 def test_a_spelling_becomes_its_kernel(kernel, name):
-    with small_arrays_pay():
-        report = jax_softmax.fuse(on_operands(MATCHES[kernel][name])).explain(*operands())
+    report = fuse_small(on_operands(MATCHES[kernel][name])).explain(*operands())
     assert {finding.kernel for finding in report} == {kernel}, report
 
 
@@ -33,9 +31,8 @@ def test_a_spelling_keeps_its_values_and_gradients(kernel, name, backend):
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_a_near_miss_is_left_as_it_is(name):
     function = on_operands(NEAR_MISSES[name])
-    with small_arrays_pay():
-        fused = jax.make_jaxpr(jax_softmax.fuse(function))(*operands())
-    assert "jax_softmax" not in str(fused), jax_softmax.fuse(function).explain(*operands())
+    fused = jax.make_jaxpr(fuse_small(function))(*operands())
+    assert "jax_softmax" not in str(fused), fuse_small(function).explain(*operands())
 
 
 @pytest.mark.parametrize("name", EDGES)

@@ -1,6 +1,7 @@
 """The GPT-2 example, on jax_softmax beside stock JAX."""
 
 import dataclasses
+import functools
 import json
 
 import jax
@@ -10,8 +11,8 @@ import pytest
 
 import gpt2
 import gpt2_model
+import jax_softmax
 from gpt2_model import OURS, STOCK, Config
-from jax_softmax._fuse.model.speeds import assumed_platform
 from support import assert_close, assert_gradient_close, backend_of, custom_calls, random_values
 
 TINY = Config(vocabulary=301, context=16, width=16, heads=2, layers=2)
@@ -178,14 +179,17 @@ def test_distilgpt2_writes_the_same_greedy_text_as_stock(backend, distilgpt2):
 
 @pytest.mark.optimised
 @pytest.mark.backends("cpu", "cuda")
-def test_stock_distilgpt2_trains_through_fuse_along_the_same_curve(backend, distilgpt2):
+def test_stock_distilgpt2_trains_through_fuse_along_the_same_curve(
+    backend, distilgpt2, monkeypatch
+):
     pytest.importorskip("optax", reason="the stock loss needs optax")
+    # Planned for a GPU, so short a text would be left to XLA.
+    monkeypatch.setattr(jax_softmax, "fuse", functools.partial(jax_softmax.fuse, platform="cpu"))
     tokens = jnp.array(distilgpt2.encode("Roses are red, violets are blue, and the ferry is late."))
 
     def curve(fuse):
         params, config = distilgpt2.params, distilgpt2.config
-        with assumed_platform("cpu"):  # On a GPU, so short a text would be left to XLA.
-            lowered = gpt2_model.train_step.lower(params, tokens, config, STOCK, fuse=fuse)
+        lowered = gpt2_model.train_step.lower(params, tokens, config, STOCK, fuse=fuse)
         assert backend_of(lowered) == ("native" if fuse else "xla")
         step, losses = lowered.compile(), []
         for _ in range(3):

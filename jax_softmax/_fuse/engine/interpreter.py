@@ -16,8 +16,8 @@ from jax_softmax._fuse.engine import order
 from jax_softmax._fuse.engine.plan import Plan, jaxprs_of, make_plan
 from jax_softmax._fuse.ir.graph import SIMPLE, Node, Value, body, constants, variables
 from jax_softmax._fuse.ir.views import View
-from jax_softmax._fuse.model import speeds
-from jax_softmax._fuse.rules.rule import Rewrite
+from jax_softmax._fuse.model.cost import Mode
+from jax_softmax._fuse.rules.rule import Candidate
 from jax_softmax._fuse.rules.tangents import switched_by_differentiation
 
 # These trace their bodies again when they are bound, in a context of their own.
@@ -55,9 +55,11 @@ def _run_steps(
     readers.update(value for step in steps for value in step.inputs)
     for step in steps:
         inputs = [arrays[value] for value in step.inputs]
-        with _in_place_of(step.place if isinstance(step, Rewrite) else step):
-            if isinstance(step, Rewrite):
-                outputs = _run_rewrite(step, inputs, plan)
+        with _in_place_of(step if isinstance(step, Node) else step.place):
+            if isinstance(step, Candidate):
+                outputs = _run_candidate(step, inputs)
+            elif isinstance(step, order.Switch):
+                outputs = _run_switch(step, inputs, plan)
             elif step in plan.inner:
                 outputs = step.bind(inputs, **_changed_params(step, plan))
             else:
@@ -116,13 +118,12 @@ def _changed_params(node: Node, plan: Plan) -> dict[str, Any]:
         )
         changed[parameter] = new if isinstance(node.params[parameter], tuple) else new[0]
     if (rule := node.params.get(_RULES.get(node.name, ""))) is not None:
-        setting = plans[0].setting._replace(
-            origins=(), has_tangents=node.name == "custom_jvp_call" or plan.setting.has_tangents
-        )
+        has_tangents = node.name == "custom_jvp_call" or plan.surroundings.has_tangents
+        around = plans[0].surroundings._replace(origins=(), has_tangents=has_tangents)
 
         def fused_rule(*zeros: Any) -> tuple[Any, ...]:
             jaxpr, *rest = rule.call_wrapped(*zeros)
-            inner = make_plan(jaxpr, setting)
+            inner = make_plan(jaxpr, around)
             return jaxpr if inner.steps is None else _deferred(jaxpr, inner), *rest
 
         changed[_RULES[node.name]] = linear_util.wrap_init(fused_rule, debug_info=rule.debug_info)
@@ -131,7 +132,7 @@ def _changed_params(node: Node, plan: Plan) -> dict[str, Any]:
 
 def _traced_again(jaxpr: Any, plan: Plan) -> Any:
     backend = choice.requested_backend(None, "fuse", has_ascend_kernel=False)
-    key = (plan.setting, speeds.platform(), backend, jax.sharding.get_abstract_mesh())
+    key = (plan.surroundings, backend, jax.sharding.get_abstract_mesh())
     known = _retraced.setdefault(jaxpr, {})
     if key not in known:
         closed_over = list(constants(jaxpr))
@@ -172,20 +173,22 @@ def _deferred(jaxpr: Any, plan: Plan) -> Any:
     return new if old is jaxpr else jaxpr.replace(jaxpr=new)
 
 
-def _run_rewrite(rewrite: Rewrite, inputs: Sequence[Any], plan: Plan) -> Sequence[Any]:
-    def with_kernels(*inputs: Any) -> list[Any]:
-        with jax.numpy_dtype_promotion("standard"):
-            results = rewrite.compute(_Arrays(zip(rewrite.inputs, inputs, strict=True)))
-        return list(map(_conformed, results, rewrite.outputs))
+def _run_candidate(candidate: Candidate, inputs: Sequence[Any]) -> Sequence[Any]:
+    with jax.numpy_dtype_promotion("standard"):
+        results = candidate.build(_Arrays(zip(candidate.inputs, inputs, strict=True)))
+    return [_conformed(*pair) for pair in zip(results, candidate.outputs, strict=True)]
 
-    def as_written(*inputs: Any) -> list[Any]:
-        arrays = _Arrays(zip(rewrite.inputs, inputs, strict=True))
-        return _run_steps(rewrite.as_written, arrays, rewrite.outputs, plan)
 
-    if rewrite.when == "always":
-        return with_kernels(*inputs)
-    ways = (as_written, with_kernels)
-    return switched_by_differentiation(*ways[:: 1 if rewrite.when == "training" else -1])(*inputs)
+def _run_switch(switch: order.Switch, inputs: Sequence[Any], plan: Plan) -> Sequence[Any]:
+    def way(mode: Mode) -> Callable[..., list[Any]]:
+        return lambda *inputs: _run_steps(
+            switch.steps[mode],
+            _Arrays(zip(switch.inputs, inputs, strict=True)),
+            switch.outputs,
+            plan,
+        )
+
+    return switched_by_differentiation(way("forward"), way("training"))(*inputs)
 
 
 def _conformed(array: jax.Array, like: Value) -> jax.Array:

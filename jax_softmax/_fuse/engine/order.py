@@ -1,25 +1,44 @@
 """Orders a graph's nodes, its unopened calls and its rewrites, and keeps only those needed."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import jax
 
+from jax_softmax._fuse.engine.selector import Decision
 from jax_softmax._fuse.ir.graph import Graph, Node, Value
-from jax_softmax._fuse.ir.storage import Survivors
-from jax_softmax._fuse.rules.rule import Rewrite
+from jax_softmax._fuse.model.cost import MODES, Mode
+from jax_softmax._fuse.rules.rule import Candidate
 
-Step = Node | Rewrite
+
+@dataclasses.dataclass(eq=False)
+class Switch:
+    """A part of the program that has other steps with a gradient than without."""
+
+    inputs: list[Value]
+    outputs: list[Value]
+    steps: "dict[Mode, list[Step]]"
+    first: Candidate
+
+    @property
+    def place(self) -> Node:
+        return self.first.place
+
+
+Step = Node | Candidate | Switch
 
 
 class CircularError(Exception):
     """A rewrite needs one of its own results, as when labels are drawn from the distribution."""
 
-    def __init__(self, rewrite: Rewrite) -> None:
-        self.rewrite = rewrite
+    def __init__(self, step: Candidate | Switch) -> None:
+        self.candidate = step.first if isinstance(step, Switch) else step
 
 
-def with_rewrites(graph: Graph, rewrites: Sequence[Rewrite], changed: Iterable[Node]) -> list[Step]:
+def program(graph: Graph, winners: Sequence[Decision], changed: Iterable[Node]) -> list[Step]:
     """The whole program. A call stays whole unless a rewrite or a `changed` node is in it."""
+    rewrites: list[Step] = [winner.candidate for winner in winners if len(winner.modes) > 1]
+    rewrites += map(_switch, _overlapping([winner for winner in winners if len(winner.modes) == 1]))
     replaced = {value: rewrite for rewrite in rewrites for value in rewrite.outputs}
     read = {value for rewrite in rewrites for value in rewrite.inputs}
     opened = {call for node in changed for call in (node, *node.calls)}
@@ -43,24 +62,38 @@ def with_rewrites(graph: Graph, rewrites: Sequence[Rewrite], changed: Iterable[N
     return _in_order(sorted(needed, key=_position), needs)
 
 
-def keep_as_written(rewrite: Rewrite) -> None:
-    """Gives a rewrite the steps that it replaces, and any more inputs that those read.
+def _overlapping(winners: Sequence[Decision]) -> list[list[Decision]]:
+    """Groups the winners of one mode with those of the other that cover the same code."""
+    groups: dict[Decision, list[Decision]] = {}  # Each under its last member.
+    group_of: dict[Value, Decision] = {}
+    for winner in winners:
+        met = {group_of[value] for value in winner.covered if value in group_of}
+        met_in_order = sorted(met, key=lambda decision: _position(decision.candidate))
+        groups[winner] = [*(member for key in met_in_order for member in groups.pop(key)), winner]
+        group_of.update({value: winner for member in groups[winner] for value in member.covered})
+    return list(groups.values())
 
-    A step that others need stays outside: a copy of it would have a gradient of its own.
-    """
-    given, survivors = set(rewrite.inputs), Survivors(rewrite.outputs)
 
-    def is_outside(value: Value) -> bool:
-        is_own = value in survivors.replaced
-        return not is_own and (value in given or value.node is None or survivors.needs(value))
+def _switch(group: Sequence[Decision]) -> Switch:
+    """A step that others need stays outside: a copy of it would have a gradient of its own."""
+    inside = {value for member in group for value in member.covered}
+    interior = {v for member in group for v in member.covered.difference(member.candidate.outputs)}
+    results = (value for member in group for value in member.candidate.outputs)
+    outputs = list(dict.fromkeys(value for value in results if value not in interior))
 
-    def producers(values: Iterable[Value]) -> list[Step]:
-        return [step for v in values if not is_outside(v) and (step := _outermost(v, None))]
+    def steps_in(mode: Mode) -> list[Step]:
+        replaced = {v: m.candidate for m in group if mode in m.modes for v in m.candidate.outputs}
 
-    rewrite.as_written = _in_order(producers(rewrite.outputs), lambda step: producers(step.inputs))
-    read = (value for step in rewrite.as_written for value in step.inputs)
-    more = (value for value in read if is_outside(value) and not _is_concrete(value))
-    rewrite.inputs = list(dict.fromkeys([*rewrite.inputs, *more]))
+        def producers(values: Iterable[Value]) -> list[Step]:
+            found = (replaced.get(v) or _outermost(v, None) for v in values if v in inside)
+            return list(filter(None, found))
+
+        return _in_order(producers(outputs), lambda step: producers(step.inputs))
+
+    steps = {mode: steps_in(mode) for mode in MODES}
+    read = dict.fromkeys(value for way in steps.values() for step in way for value in step.inputs)
+    inputs = [value for value in read if value not in inside and not _is_concrete(value)]
+    return Switch(inputs, outputs, steps, group[0].candidate)
 
 
 def _outermost(value: Value, opened: Collection[Node] | None) -> Node | None:
@@ -77,7 +110,7 @@ def _is_concrete(value: Value) -> bool:
 
 
 def _position(step: Step) -> int:
-    return step.place.index if isinstance(step, Rewrite) else step.index
+    return step.index if isinstance(step, Node) else step.place.index
 
 
 def _in_order(roots: Iterable[Step], needs: Callable[[Step], list[Step]]) -> list[Step]:
@@ -93,7 +126,7 @@ def _in_order(roots: Iterable[Step], needs: Callable[[Step], list[Step]]) -> lis
             if following is None:
                 done[path.popitem()[0]] = None
             elif following in path:
-                raise CircularError(next(s for s in reversed(path) if isinstance(s, Rewrite)))
+                raise CircularError(next(s for s in reversed(path) if not isinstance(s, Node)))
             else:
                 path[following] = iter(needs(following))
     return list(done)

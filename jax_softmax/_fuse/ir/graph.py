@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -91,6 +91,18 @@ class Node:
         return self.name == "jit" and is_from(self.params["jaxpr"], "jax_softmax")
 
     @property
+    def is_differentiated(self) -> bool:
+        return "jvp(" in str(self.name_stack)
+
+    @property
+    def request(self) -> str | None:
+        """What the code asks of this step beyond its result, as the user would spell it."""
+        asked = {f"`{name}=`": self.params.get(name) for name in ("accuracy", "reduction_order")}
+        asked["`set_xla_metadata`"] = self.equation.ctx.xla_metadata
+        asked["`compute_on`"] = self.equation.ctx.compute_type
+        return next((name for name, wish in asked.items() if wish), None)
+
+    @property
     def name_stack(self) -> Any:
         stack = self.equation.source_info.name_stack
         for call in reversed(self.calls):
@@ -101,7 +113,13 @@ class Node:
 class Graph:
     """`inputs` are the jaxpr's constants and arguments, and `nodes` its live equations in order."""
 
-    def __init__(self, jaxpr: Any, origins: Sequence[str] = (), opens_all: bool = True) -> None:
+    def __init__(
+        self,
+        jaxpr: Any,
+        origins: Sequence[str] = (),
+        opens_all: bool = True,
+        unread: Container[int] = (),
+    ) -> None:
         self.nodes: list[Node] = []
         self.calls: list[Node] = []
         self._opens_all = opens_all
@@ -112,6 +130,8 @@ class Graph:
         for value, origin in zip(self.inputs[::-1], origins[::-1], strict=False):
             value.origin = origin
         self.outputs = self._add(jaxpr, self.inputs, ())
+        for place, value in enumerate(self.outputs):
+            value.is_output |= place not in unread
         self._link_live_nodes()
 
     def _add(self, jaxpr: Any, inputs: Sequence[Value], calls: tuple[Node, ...]) -> list[Value]:
@@ -169,7 +189,7 @@ class Graph:
             if not avals[0].weak_type:
                 return [self._constant(number, avals[0])]
         outputs = [Value(aval, node) for aval in avals]
-        if node.name in SIMPLE:
+        if node.name in SIMPLE and not node.request:
             key = (node.name, *node.inputs, *node.params.items(), *avals)
             try:
                 known = self._known.setdefault(key, outputs)
@@ -186,8 +206,6 @@ class Graph:
         return self._known.setdefault((aval, np.asarray(data).tobytes()), Value(aval, data=data))
 
     def _link_live_nodes(self) -> None:
-        for value in self.outputs:
-            value.is_output = True
         live = []
         for node in reversed(self.nodes):
             if node.equation.effects or any(v.users or v.is_output for v in node.outputs):
@@ -213,14 +231,12 @@ def _is_plain_jit(node: Node) -> bool:
     params = node.params
     shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
     wishes = (*params.get("in_layouts", ()), *params.get("out_layouts", ()))
-    context = node.equation.ctx
     return not (
         any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
         or any(wishes)
         or any(params.get("donated_invars", ()))
         or params.get("compiler_options_kvs")
-        or getattr(context, "compute_type", None)
-        or getattr(context, "xla_metadata", None)
+        or node.request
     )
 
 

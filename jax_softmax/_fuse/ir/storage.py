@@ -45,7 +45,8 @@ def is_stored(value: Value) -> bool:
         value = node.inputs[0]
     if node is None:
         return value.origin == "stored"
-    if node.name in _UNFUSED or node.name.startswith(("reduce_", "scatter")) or _is_epilogue(node):
+    is_reduction = node.name.startswith(("reduce_", "scatter")) and node.name not in ELEMENTWISE
+    if node.name in _UNFUSED or is_reduction or _is_epilogue(node):
         return True
     if node.name == "transpose" and _swaps_factors(node):
         return True
@@ -72,6 +73,17 @@ def origins(node: Node, body_inputs: Sequence[Any]) -> tuple[str, ...]:
             "stored" if not is_array(v) or v.shape == w.aval.shape else "sliced" for v, w in pairs
         )[::-1]
     return ()
+
+
+def unread_results(node: Node) -> frozenset[int]:
+    """The places of the results of a node's body that nothing needs, and that XLA will drop."""
+    if node.name not in ("jit", "remat2", "shard_map", "closed_call", "cond", "scan"):
+        return frozenset()
+    places = list(range(len(node.outputs)))
+    if node.name == "scan":  # The next round reads a carry, which alone keeps the body's shape.
+        results = body(node.params["jaxpr"]).outvars
+        places = [p for p in places if node.outputs[p].shape != results[p].aval.shape]
+    return frozenset(p for p in places if not (node.outputs[p].users or node.outputs[p].is_output))
 
 
 def is_free(term: Term) -> bool:
@@ -156,7 +168,9 @@ def _passes_gradient(node: Node) -> bool:
     )
     return (
         node.name != "stop_gradient"
-        and not (is_only_stopped and node.name.startswith("reduce"))
+        and not (
+            is_only_stopped and node.name.startswith("reduce") and node.name not in ELEMENTWISE
+        )
         and bool(floats)
     )
 

@@ -1,25 +1,24 @@
-"""How fast the kernels and XLA are on each platform. The rule in `cost.py` knows nothing else."""
+"""How fast the kernels and XLA are on each platform. The estimates know nothing else about it."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import jax
-
 _MEGABYTE = 2**20
 
 
-class Speed(NamedTuple):
+class Slowdown(NamedTuple):
     forward: float
     backward: float
 
 
 @dataclasses.dataclass(frozen=True)
-class Figures:
+class Speeds:
     """Unless it says otherwise, each is a time over that of a copy of the same bytes."""
 
+    flops_a_byte: float  # What 16-bit products compute while a copy moves one byte.
     # By the function and its options. "general" serves any options that are not listed.
-    kernels: Mapping[str, Mapping[str, Speed]]
+    kernels: Mapping[str, Mapping[str, Slowdown]]
     unaligned_pair: float  # A further factor, for two inputs whose rows do not fill whole packs.
     scale_gradient: float  # The backward pass, at least, if it also sums the scale's gradient.
     # The least for each of these, however fast the kernel is otherwise.
@@ -45,39 +44,40 @@ class Figures:
     spare_bytes_an_entry: int  # Temporaries that it takes even for a plain softmax.
 
 
-FIGURES = {
+SPEEDS = {
     # An H100 or H200, where a microsecond moves 3 or 4 MB.
-    "gpu": Figures(
+    "gpu": Speeds(
+        flops_a_byte=170,
         kernels={
             "softmax": {
-                "plain": Speed(1.05, 1.0),
-                "masked": Speed(1.15, 1.05),
-                "biased": Speed(1.25, 1.05),
-                "capped": Speed(1.25, 1.75),
-                "general": Speed(3, 3),
+                "plain": Slowdown(1.05, 1.0),
+                "masked": Slowdown(1.15, 1.05),
+                "biased": Slowdown(1.25, 1.05),
+                "capped": Slowdown(1.25, 1.75),
+                "general": Slowdown(3, 3),
             },
             "log_softmax": {
-                "plain": Speed(1.05, 1.05),
-                "masked": Speed(1.1, 1.35),
-                "capped": Speed(1.2, 2),
-                "general": Speed(3, 3),
+                "plain": Slowdown(1.05, 1.05),
+                "masked": Slowdown(1.1, 1.35),
+                "capped": Slowdown(1.2, 2),
+                "general": Slowdown(3, 3),
             },
             "logsumexp": {
-                "plain": Speed(1.1, 1.1),
-                "masked": Speed(1.25, 1.4),
-                "biased": Speed(1.6, 2.3),
-                "general": Speed(2.3, 2.3),
+                "plain": Slowdown(1.1, 1.1),
+                "masked": Slowdown(1.25, 1.4),
+                "biased": Slowdown(1.6, 2.3),
+                "general": Slowdown(2.3, 2.3),
             },
             "cross_entropy": {
-                "plain": Speed(1.1, 1.1),
-                "masked": Speed(1.25, 1.4),
-                "capped": Speed(2.1, 1.4),
-                "general": Speed(3, 2.3),
+                "plain": Slowdown(1.1, 1.1),
+                "masked": Slowdown(1.25, 1.4),
+                "capped": Slowdown(2.1, 1.4),
+                "general": Slowdown(3, 2.3),
             },
             "distribution": {
-                "plain": Speed(1.3, 1.25),
-                "capped": Speed(2.6, 2.1),
-                "general": Speed(3, 2.5),
+                "plain": Slowdown(1.3, 1.25),
+                "capped": Slowdown(2.6, 2.1),
+                "general": Slowdown(3, 2.5),
             },
         },
         unaligned_pair=1.2,
@@ -102,9 +102,10 @@ FIGURES = {
         spare_bytes_an_entry=0,
     ),
     # Here arithmetic sets the pace, and XLA stores the exponentials.
-    "cpu": Figures(
+    "cpu": Speeds(
+        flops_a_byte=10,
         kernels={
-            function: {"plain": Speed(1, 1), "general": Speed(1.2, 1.2)}
+            function: {"plain": Slowdown(1, 1), "general": Slowdown(1.2, 1.2)}
             for function in ("softmax", "log_softmax", "logsumexp", "cross_entropy", "distribution")
         },
         unaligned_pair=1.0,
@@ -129,11 +130,3 @@ FIGURES = {
         spare_bytes_an_entry=4,
     ),
 }
-
-# To plan for another platform than JAX's default, as when compiling for a GPU without one.
-assumed_platform = jax.make_user_context("")
-
-
-def platform() -> str:
-    device = jax.default_device.value
-    return assumed_platform.value or getattr(device, "platform", device) or jax.default_backend()

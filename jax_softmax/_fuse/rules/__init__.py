@@ -1,1 +1,1 @@
-"""The rewrites that `fuse` knows, a file each."""
+"""The rewrites that `fuse` knows, a file each. `all_rules.py` lists them."""

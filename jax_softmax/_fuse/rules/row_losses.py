@@ -12,14 +12,18 @@ from jax import Array
 from jax_softmax._backends import choice
 from jax_softmax._fuse.ir import storage
 from jax_softmax._fuse.ir.graph import Value
-from jax_softmax._fuse.ir.terms import Term, Terms, narrowest
+from jax_softmax._fuse.ir.terms import Term, narrowest
 from jax_softmax._fuse.match import indices
 from jax_softmax._fuse.match.logits import Logits, candidates, keep
-from jax_softmax._fuse.match.normalisers import Normalised, unstopped
+from jax_softmax._fuse.match.normalisers import Distribution, unstopped
 from jax_softmax._fuse.match.readers import Part, Reader, Rows
-from jax_softmax._fuse.model import cost, meshes
+from jax_softmax._fuse.match.readers import find as find_readers
+from jax_softmax._fuse.model import meshes
+from jax_softmax._fuse.model.passes import Reading
+from jax_softmax._fuse.rules import row_losses_cost
+from jax_softmax._fuse.rules.facts import Facts, Softmaxes
 from jax_softmax._fuse.rules.row_kernels import RowPass, clipped
-from jax_softmax._fuse.rules.rule import Arrays, Left, Proposal, Rewrite, cheapest, when_it_pays
+from jax_softmax._fuse.rules.rule import Arrays, Candidate, Refusal, Verdict, attempt, cheapest
 
 _DISTRIBUTION_QUANTITIES = ("entropy", "divergence", "soft_loss")
 _NAMES = {
@@ -30,13 +34,39 @@ _NAMES = {
 }
 
 
-def propose(
-    members: Mapping[Value, Normalised], readers: Sequence[Reader], terms: Terms
-) -> Proposal:
-    """`members` are in the program's order, and `readers` read no other distribution."""
-    readers = _with_logsumexps(members, readers)
+def find(facts: Facts) -> Iterator[Verdict]:
+    for members, readers in facts.of(families):
+        if readers:
+            yield from attempt(facts.subjects(members), _propose, facts, members, readers)
+
+
+def families(facts: Facts) -> list[tuple[Softmaxes, list[Reader]]]:
+    """Groups the distributions that some reader takes together, each group with its readers."""
+    groups: dict[Distribution, tuple[Softmaxes, list[Reader]]] = {}
+    for value, normalised in facts.softmaxes.items():
+        groups.setdefault(normalised.distribution, ({}, []))[0][value] = normalised
+    for reader in find_readers(facts.normalisers, facts.terms, reads_sums=not facts.has_tangents):
+        read = [rows.distribution for p in reader.parts for rows in (p.rows, p.other) if rows]
+        if not all(distribution in groups for distribution in read):
+            continue
+        members, own = joint = groups[read[0]]
+        own.append(reader)
+        for distribution in read[1:]:
+            if (other := groups[distribution]) is not joint:
+                members.update(other[0])
+                own += other[1]
+                groups.update({normalised.distribution: joint for normalised in other[0].values()})
+    place = {value: place for place, value in enumerate(facts.softmaxes)}
+    result = []
+    for members, own in {id(group): group for group in groups.values()}.values():
+        in_order = {value: members[value] for value in sorted(members, key=place.__getitem__)}
+        result.append((in_order, _with_logsumexps(in_order, own)))
+    return result
+
+
+def _propose(facts: Facts, members: Softmaxes, readers: Sequence[Reader]) -> Candidate:
     parts = [part for reader in readers for part in reader.parts]
-    planner = _Planner(parts, terms)
+    planner = _Planner(parts, facts)
     passes = {part: planner.pass_for(part) for part in sorted(parts, key=_labels_first)}
     kernels = planner.passes
     operands = [term for k in kernels for term in _operands(k)]
@@ -52,18 +82,18 @@ def propose(
     maxima = _count_maxima(inputs) + sum(
         n.name == "argmax" for n in survivors.readers(read[0].source)
     )
-    estimate = cost.of_row_results(
+    estimate = row_losses_cost.estimate(
+        facts.speeds,
         [_reading(rows, logits, readers, survivors) for rows, logits in planner.logits.items()],
-        [cost.Pass((k.logits, *filter(None, [k.other])), k.targets, k.family) for k in kernels],
+        kernels,
         shared,
         read[0].x.bytes * maxima,
     )
-    when = when_it_pays(estimate)
     is_spent = (
         len(kernels) == 1 and not shared and all(storage.is_temporary(s.source) for s in read)
     )
 
-    def compute(arrays: Arrays) -> list[Array]:
+    def build(arrays: Arrays) -> list[Array]:
         results = {}
         for kernel in kernels:
             with choice.in_place(is_spent), meshes.never_gathering(kernel.logits):
@@ -77,27 +107,25 @@ def propose(
     absorbed = [name for logits in read for name in logits.absorbed]
     absorbed += ["cast" for v, n in members.items() if v.dtype != n.distribution.logits.dtype]
     absorbed += [_NAMES.get(part.quantity, part.quantity) for part in parts]
-    place = next(iter(members)).node
-    assert place is not None
-    return Proposal(
-        Rewrite(inputs, outputs, compute, place, when),
-        " and ".join(dict.fromkeys(kernel.kernel for kernel in kernels)),
-        tuple(name for name in dict.fromkeys(absorbed) if name != "logsumexp"),
+    return Candidate(
+        subjects=facts.subjects(members),
+        inputs=inputs,
+        outputs=outputs,
+        build=build,
+        estimate=estimate,
+        interior=[value for value, found in members.items() if found.function != "logsumexp"],
+        kernel=" and ".join(dict.fromkeys(kernel.kernel for kernel in kernels)),
+        absorbed=[name for name in absorbed if name != "logsumexp"],
     )
 
 
-def _with_logsumexps(
-    members: Mapping[Value, Normalised], readers: Sequence[Reader]
-) -> list[Reader]:
+def _with_logsumexps(members: Softmaxes, readers: Sequence[Reader]) -> list[Reader]:
     """Adds each logsumexp that is needed for its own sake."""
     readers = list(readers)
     for value, (function, distribution, _) in list(members.items())[::-1]:
-        if not storage.Survivors(reader.value for reader in readers).needs(value):
-            continue
-        if function != "logsumexp":
-            raise Left("XLA computes the result inside readers that no kernel has")
-        part = Part("logsumexp", Rows(distribution))
-        readers.append(Reader(value, (part,), distribution.logits.shape))
+        if function == "logsumexp" and storage.Survivors(r.value for r in readers).needs(value):
+            part = Part("logsumexp", Rows(distribution))
+            readers.append(Reader(value, (part,), distribution.logits.shape))
     return readers
 
 
@@ -113,10 +141,10 @@ def _count_maxima(inputs: Sequence[Value]) -> int:
 class _Planner:
     """Chooses how to read each distribution, and shares kernels among the parts."""
 
-    def __init__(self, parts: Sequence[Part], terms: Terms) -> None:
+    def __init__(self, parts: Sequence[Part], facts: Facts) -> None:
         self.passes: list[RowPass] = []
         self.logits: dict[Rows, Logits] = {}
-        self._terms = terms
+        self._facts, self._terms = facts, facts.terms
         self._quantities: dict[Rows, set[str]] = {}
         for part in parts:
             for rows in filter(None, (part.rows, part.other)):
@@ -137,13 +165,13 @@ class _Planner:
         if part.other is not None:
             wanted.other = self.logits[part.other]
             if _all_but_x(wanted.other) != _all_but_x(logits):
-                raise Left("the two distributions differ in temperature, mask or layout")
+                raise Refusal("the two distributions differ in temperature, mask or layout")
         if quantity == "soft_loss" and part.targets is not None:
             if (
                 part.targets.shape != _shape(part.rows)
                 or part.targets.dtype not in choice.KERNEL_DTYPES
             ):
-                raise Left("the targets are not an array of the logits' shape")
+                raise Refusal("the targets are not an array of the logits' shape")
             wanted.targets, wanted.skips_zero_targets = (
                 logits.pull(narrowest(part.targets)),
                 part.skips_zero_targets,
@@ -164,8 +192,8 @@ class _Planner:
         if not quantities <= {*_DISTRIBUTION_QUANTITIES}:
             usable = [c for c in usable if c.scale_then_cap()]
         if found and not usable:
-            raise Left("no kernel for these readers takes this bias, fill or cap")
-        return cheapest(usable, gives_rows=True)
+            raise Refusal("no kernel for these readers takes this bias, fill or cap")
+        return cheapest(self._facts, usable, gives_rows=True)
 
     def _has_only_own_mask(self, rows: Rows) -> bool:
         mask, logits = rows.distribution.mask, self.logits[rows]
@@ -181,11 +209,11 @@ class _Planner:
         if has_two and (
             part.skips_masked or part.quantity in ("logit", "log_prob", "log_prob_sum")
         ):
-            raise Left("its `where` follows another mask, which its readers treat differently")
+            raise Refusal("its `where` follows another mask, which its readers treat differently")
         if part.quantity == "soft_loss" and not part.skips_masked:
-            raise Left("the targets of masked classes count in this sum")
+            raise Refusal("the targets of masked classes count in this sum")
         if part.labels is not None and meshes.is_row_sharded(wanted.logits):
-            raise Left("the mask at each label would cross devices")
+            raise Refusal("the mask at each label would cross devices")
 
 
 def _can_share(known: RowPass, wanted: RowPass) -> bool:
@@ -223,12 +251,12 @@ def _own_operands(part: Part) -> Iterator[Term]:
 
 def _reading(
     rows: Rows, logits: Logits, readers: Sequence[Reader], survivors: storage.Survivors
-) -> cost.Reading:
+) -> Reading:
     own = [(r, p) for r in readers for p in r.parts if rows in (p.rows, p.other)]
     is_gather = [reader.value.made_by("gather") is not None for reader, _ in own]
     is_lse = [part.quantity == "logsumexp" for _, part in own]
     gathered = [r.value.dtype.itemsize for (r, _), g in zip(own, is_gather, strict=True) if g]
-    return cost.Reading(
+    return Reading(
         logits,
         entries=math.prod(_shape(rows)),
         itemsize=max(gathered, default=0),

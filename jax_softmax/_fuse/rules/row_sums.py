@@ -6,6 +6,7 @@ the gradient it computes the formula again, where it would otherwise store float
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,13 +14,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_softmax._fuse.ir import storage
 from jax_softmax._fuse.ir.graph import ELEMENTWISE, Node, Value, body, is_from
-from jax_softmax._fuse.ir.terms import Terms
+from jax_softmax._fuse.ir.terms import Term
 from jax_softmax._fuse.match.logits import Logits, candidates
 from jax_softmax._fuse.match.normalisers import Distribution, Normalised
-from jax_softmax._fuse.model import cost, meshes
+from jax_softmax._fuse.model import meshes, passes
+from jax_softmax._fuse.model.cost import ByMode, Cost, Estimate, both
+from jax_softmax._fuse.model.speeds import Speeds
+from jax_softmax._fuse.rules.facts import Facts
 from jax_softmax._fuse.rules.row_kernels import RowPass
-from jax_softmax._fuse.rules.rule import Arrays, Proposal, Rewrite, cheapest, when_it_pays
+from jax_softmax._fuse.rules.rule import Arrays, Candidate, Verdict, attempt, cheapest
 from jax_softmax._fuse.rules.tangents import jvp_along, moving
 
 _LONGEST_FORMULA = 128
@@ -34,11 +39,18 @@ class Formula(NamedTuple):
     sums: list[Node]
 
 
-def formulas(left: Mapping[Value, Normalised]) -> Iterator[Formula]:
-    """Groups the `left` softmaxes that share steps or logits, and yields those that qualify."""
+def find(facts: Facts) -> Iterator[Verdict]:
+    values = (subject.value for subject in facts.subjects(facts.softmaxes))
+    unstored = {v: facts.softmaxes[v] for v in values if not storage.must_be_stored(v)}
+    for formula in () if facts.has_tangents else _formulas(unstored):
+        yield from attempt(facts.subjects(formula.members), _propose, facts, formula)
+
+
+def _formulas(softmaxes: Mapping[Value, Normalised]) -> Iterator[Formula]:
+    """Groups the softmaxes that share steps or logits, and yields those that qualify."""
     groups: list[tuple[dict[Value, Normalised], set[Any]]] = []
     group_of: dict[Any, int] = {}
-    for value, normalised in left.items():
+    for value, normalised in softmaxes.items():
         members, reached = {value: normalised}, {normalised.distribution, *_reached(value)}
         for index in {group_of[key] for key in reached if key in group_of}:
             members, reached = groups[index][0] | members, groups[index][1] | reached
@@ -100,9 +112,9 @@ def _qualifies(formula: Formula) -> bool:
     )
 
 
-def propose(formula: Formula, terms: Terms) -> Proposal:
+def _propose(facts: Facts, formula: Formula) -> Candidate:
     distributions = list(dict.fromkeys(n.distribution for n in formula.members.values()))
-    read = [_cheapest(distribution, terms) for distribution in distributions]
+    read = [_cheapest(facts, distribution) for distribution in distributions]
     axes = distributions[0].axes
     inside = {*formula.members, *(value for step in formula.steps for value in step.outputs)}
     others = list(
@@ -110,8 +122,9 @@ def propose(formula: Formula, terms: Terms) -> Proposal:
     )
     outputs = [node.outputs[0] for node in formula.sums]
     is_costly = any(step.name in _COSTLY for step in formula.steps)
-    estimate = cost.of_formula(read, [terms(value) for value in others], len(outputs), is_costly)
-    when = when_it_pays(estimate)
+    estimate = _estimate(
+        facts.speeds, read, list(map(facts.terms, others)), len(outputs), is_costly
+    )
 
     def summands(log_probs: Sequence[Array], operands: Sequence[Any]) -> list[Array]:
         arrays = dict(zip(others, operands, strict=True))
@@ -123,7 +136,7 @@ def propose(formula: Formula, terms: Terms) -> Proposal:
             (arrays[step.outputs[0]],) = step.bind([arrays[value] for value in step.inputs])
         return [arrays[node.inputs[0]].astype(jnp.float32) for node in formula.sums]
 
-    def compute(arrays: Arrays) -> list[Array]:
+    def build(arrays: Arrays) -> list[Array]:
         entries = [logits.entries(arrays) for logits in read]
         normalisers = [_normaliser(logits, arrays) for logits in read]
         totals = _recomputing(summands, axes, is_costly)(
@@ -132,15 +145,44 @@ def propose(formula: Formula, terms: Terms) -> Proposal:
         return [t.sum(node.params["axes"]) for t, node in zip(totals, formula.sums, strict=True)]
 
     leaves = (value for s in read for term in (s.x, *s.options) for value in term.leaves())
-    inputs = list(dict.fromkeys([*leaves, *others]))
-    absorbed = dict.fromkeys(name for logits in read for name in logits.absorbed)
-    rewrite = Rewrite(inputs, outputs, compute, formula.sums[0], when)
-    return Proposal(rewrite, "logsumexp", (*absorbed, "a sum that XLA finishes"))
+    return Candidate(
+        subjects=facts.subjects(formula.members),
+        inputs=list(dict.fromkeys([*leaves, *others])),
+        outputs=outputs,
+        build=build,
+        estimate=estimate,
+        kernel="logsumexp",
+        absorbed=[*(name for s in read for name in s.absorbed), "a sum that XLA finishes"],
+    )
 
 
-def _cheapest(distribution: Distribution, terms: Terms) -> Logits:
-    usable = (c for c in candidates(distribution, terms) if c.scale_then_cap())
-    return cheapest(usable, gives_rows=True)
+def _estimate(
+    speeds: Speeds, read: Sequence[Logits], operands: Sequence[Term], sums: int, is_costly: bool
+) -> Estimate:
+    """XLA computes the formula on both sides. A costly one it stores, where ours recomputes it."""
+    entries, beside = math.prod(read[0].shape), passes.source_bytes(operands)
+    stock = ByMode(1, 2) * beside + ByMode(8 * (sums > 1), 16) * entries * is_costly
+    stock *= speeds.reducing_pass
+    inputs = beside + sum(logits.x.dtype.itemsize * entries for logits in read)
+    gradient = min((logits.x.bytes for logits in read if passes.may_move(logits.x)), default=0)
+    count = ByMode(sums, 2 * sums + 1) if is_costly else ByMode(1, 2)
+    ours = count * inputs + ByMode(0, gradient)
+    ours *= speeds.costly_pass if is_costly else speeds.reducing_pass
+    ours += count * 2 * speeds.xla_launch
+    memory = 0
+    for logits in read:
+        stock += passes.stock_reading(speeds, passes.Reading(logits, entries))
+        preparing, written = passes.preparation(speeds, [logits.x, *logits.options], logits.x.bytes)
+        slowdown = passes.kernel_slowdown(speeds, "logsumexp", logits)
+        ours += preparing + both(logits.x.bytes * slowdown.forward + speeds.launch)
+        memory += written
+    spare = both(speeds.spare_bytes_an_entry * entries * len(read))
+    return Estimate(Cost(stock, memory=spare), Cost(ours, memory=both(memory)))
+
+
+def _cheapest(facts: Facts, distribution: Distribution) -> Logits:
+    usable = (c for c in candidates(distribution, facts.terms) if c.scale_then_cap())
+    return cheapest(facts, usable, gives_rows=True)
 
 
 def _normaliser(logits: Logits, arrays: Arrays) -> tuple[Array, Array]:

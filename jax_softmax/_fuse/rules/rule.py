@@ -1,57 +1,74 @@
-"""What the two forms of kernel share: the proposal that each makes, and its verdict."""
+"""What a rule is: a function from the facts of a graph to candidates and refusals."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 
 from jax_softmax._fuse.ir.graph import Node, Value
 from jax_softmax._fuse.match.logits import Logits
-from jax_softmax._fuse.model import cost, meshes
+from jax_softmax._fuse.model import meshes, passes
+from jax_softmax._fuse.model.cost import Estimate
+from jax_softmax._fuse.rules.facts import Facts, Subject
 
 Arrays = Mapping[Value, Any]
 
-NOT_STORED = "XLA computes these logits as it goes, and a kernel would need them in memory"
-MAY_GATHER = "on an Auto mesh the rows may be cut, and a kernel would gather them"
 
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Candidate:
+    """Another way to compute `outputs` from `inputs`. It covers the steps that only they need."""
 
-class Left(Exception):
-    """Raised with the reason to leave a softmax to XLA."""
+    subjects: Sequence[Subject]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    # The engine reshapes, casts and shards each result to the type of its output.
+    build: Callable[[Arrays], Sequence[jax.Array]]
+    estimate: Estimate
+    # The estimate assumes that these vanish. The selector checks that nothing else reads them.
+    interior: Sequence[Value] = ()
+    kernel: str
+    absorbed: Sequence[str] = ()
+
+    @property
+    def place(self) -> Node:
+        """The step whose source line, names and position the new steps take."""
+        node = self.subjects[0].value.node
+        assert node is not None
+        return node
 
 
 @dataclasses.dataclass(eq=False)
-class Rewrite:
-    """Stands in for the nodes that compute `outputs`. Results are then reshaped and cast to fit."""
+class Refusal(Exception):
+    """Why a rule leaves code that it applies to. `explain` adds the line of the `step` at fault."""
 
-    inputs: list[Value]
-    outputs: list[Value]
-    compute: Callable[[Arrays], Sequence[jax.Array]]
-    place: Node
-    when: str  # "always", or only in "training" or "forward".
-    as_written: list[Any] = dataclasses.field(default_factory=list)  # The steps that it replaces.
+    reason: str
+    step: Node | None = None
+    cure: str | None = None
+    subjects: Sequence[Subject] = ()
 
 
-class Proposal(NamedTuple):
-    rewrite: Rewrite
-    kernel: str
-    absorbed: tuple[str, ...]
+Verdict = Candidate | Refusal
+Rule = Callable[[Facts], Iterable[Verdict]]
 
 
-def cheapest(candidates: Iterable[Logits], gives_rows: bool) -> Logits:
-    logits = min(candidates, key=cost.reading_cost, default=None)
+def attempt(
+    subjects: Sequence[Subject], propose: Callable[..., Candidate | None], *arguments: Any
+) -> Iterator[Verdict]:
+    """The candidate of `propose(*arguments)`, the refusal that it raises, or nothing for None."""
+    try:
+        yield from filter(None, [propose(*arguments)])
+    except Refusal as refusal:
+        yield dataclasses.replace(refusal, subjects=subjects)
+
+
+def cheapest(facts: Facts, ways: Iterable[Logits], gives_rows: bool) -> Logits:
+    """The best of the ways in which a kernel could read a softmax's logits."""
+    logits = min(ways, key=lambda way: passes.kernel_reading(facts.speeds, way), default=None)
     if logits is None:
-        raise Left(NOT_STORED)
+        raise Refusal(
+            "XLA computes these logits as it goes, and a kernel would need them in memory"
+        )
     if meshes.may_gather(logits, gives_rows):
-        raise Left(MAY_GATHER)
+        raise Refusal("on an Auto mesh the rows may be cut, and a kernel would gather them")
     return logits
-
-
-def when_it_pays(estimate: cost.Estimate) -> str:
-    """As `Rewrite.when`. Raises `Left` if it never does."""
-    if modes := list(filter(estimate.pays, cost.Cost._fields)):
-        return "always" if len(modes) == 2 else modes[0]
-    if estimate.added_memory.training > 0:
-        raise Left("a kernel would need more temporary memory")
-    ratio = estimate.ours.training / estimate.stock.training
-    raise Left(f"no clear gain: a kernel would take about {ratio:.2f} of XLA's time")

@@ -1,7 +1,7 @@
 """A softmax or log_softmax whose result is stored, as attention's weights are."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,16 +15,25 @@ from jax_softmax._fuse.ir.terms import INT32, Term, Terms, apply, iota, is_porta
 from jax_softmax._fuse.ir.views import View, per_row, views_of
 from jax_softmax._fuse.match import indices
 from jax_softmax._fuse.match.logits import Logits, candidates, computed, keep
-from jax_softmax._fuse.match.normalisers import Distribution, Normalised, uncast
-from jax_softmax._fuse.model import cost, meshes
-from jax_softmax._fuse.rules.rule import Arrays, Left, Proposal, Rewrite, cheapest, when_it_pays
+from jax_softmax._fuse.match.normalisers import Distribution, uncast
+from jax_softmax._fuse.model import meshes, passes
+from jax_softmax._fuse.model.cost import ByMode, Cost, Estimate, both
+from jax_softmax._fuse.model.speeds import Speeds
+from jax_softmax._fuse.rules.facts import Facts
+from jax_softmax._fuse.rules.rule import Arrays, Candidate, Refusal, Verdict, attempt, cheapest
 from jax_softmax._fuse.rules.tangents import with_tangent_of
 
 
-def propose(value: Value, normalised: Normalised, terms: Terms) -> Proposal | None:
+def find(facts: Facts) -> Iterator[Verdict]:
+    for subject in facts.subjects(facts.softmaxes):
+        if subject.function != "logsumexp":
+            yield from attempt([subject], _propose, facts, subject.value)
+
+
+def _propose(facts: Facts, value: Value) -> Candidate | None:
     """None if XLA would not store the result."""
-    distribution, place = normalised.distribution, value.node
-    assert place is not None
+    normalised, subjects, terms = facts.softmaxes[value], facts.subjects([value]), facts.terms
+    distribution = normalised.distribution
     sink = terms.of_operand(distribution.sink, len(value.shape)) if distribution.sink else None
     if without_sink := _without_sink_column(value, distribution, terms):
         value, distribution, sink = without_sink
@@ -32,11 +41,11 @@ def propose(value: Value, normalised: Normalised, terms: Terms) -> Proposal | No
     if not storage.must_be_stored(result):
         return None
     usable = [c for c in candidates(distribution, terms) if not c.is_sliced and c.scale_then_cap()]
-    logits = cheapest(usable, gives_rows=False)
+    logits = cheapest(facts, usable, gives_rows=False)
     if normalised.clears_empty_rows and set(logits.masks) != _own_masks(
         distribution, logits, terms
     ):
-        raise Left("its `where` follows another mask, and the two treat an empty row differently")
+        raise Refusal("its `where` follows another mask, which treats an empty row differently")
     sink = sink and logits.pull(sink)
 
     band, masks = None, logits.masks
@@ -46,16 +55,11 @@ def propose(value: Value, normalised: Normalised, terms: Terms) -> Proposal | No
     logits = logits.but(masks=(keep(masks),) if masks else ())
     operands = [logits.x, *logits.options, *filter(None, [sink])]
     inputs = list(dict.fromkeys(value for term in operands for value in term.leaves()))
-    has_other_gradient = storage.Survivors([result]).other_gradients(logits.source)
-    stored = cost.Result(
-        normalised.function, result.dtype.itemsize, bool(sink), *storage.how_read(result)
-    )
     is_masked = bool(masks or band)
-    when = when_it_pays(cost.of_stored_result(logits, stored, has_other_gradient, is_masked))
     fill = logits.fill if is_masked and not normalised.clears_empty_rows else None
     function = softmax if normalised.function == "softmax" else log_softmax
 
-    def compute(arrays: Arrays) -> Sequence[jax.Array]:
+    def build(arrays: Arrays) -> Sequence[jax.Array]:
         scale, softcap = logits.scale_then_cap() or (None, None)
         named = {"where": keep(masks), "scale": scale, "bias": logits.bias}
         options = {name: computed(term, arrays) for name, term in named.items()}
@@ -85,8 +89,57 @@ def propose(value: Value, normalised: Normalised, terms: Terms) -> Proposal | No
     absorbed = [*logits.absorbed, *_band_names(band), *(["sink"] if sink else [])]
     if result.dtype != value.dtype or value.dtype != distribution.logits.dtype:
         absorbed.append("cast")
-    rewrite = Rewrite(inputs, [result], compute, place, when)
-    return Proposal(rewrite, normalised.function, tuple(dict.fromkeys(absorbed)))
+    return Candidate(
+        subjects=subjects,
+        inputs=inputs,
+        outputs=[result],
+        build=build,
+        estimate=_estimate(
+            facts.speeds, normalised.function, logits, result, bool(sink), is_masked
+        ),
+        kernel=normalised.function,
+        absorbed=absorbed,
+    )
+
+
+def _estimate(
+    speeds: Speeds, function: str, logits: Logits, result: Value, has_sink: bool, is_masked: bool
+) -> Estimate:
+    feeds_product, further_readers = storage.how_read(result)
+    has_other_gradient = storage.Survivors([result]).other_gradients(logits.source)
+    entries, size = logits.x.size, logits.x.bytes
+    read, written = size + passes.source_bytes(logits.options), entries * result.dtype.itemsize
+    backward = 2 * written + size
+    bias_gradient = size * passes.may_move(logits.bias)
+    if passes.is_held(speeds, logits) and not has_sink:
+        has_options = is_masked or logits.bias or logits.cap
+        factor = speeds.held_masked_training if has_options else speeds.held_training
+        training = (read + written + backward) * factor + bias_gradient
+        stock = ByMode((read + written) * speeds.held_forward, training)
+        stock += ByMode(1, 2) * speeds.xla_launch
+    else:
+        stock = both(2 * read + written + 8 * entries * has_sink)
+        stock += ByMode(0, backward + read + written)
+        stock = stock * passes.xla_slowdown(speeds, logits) + ByMode(2, 4) * speeds.xla_launch
+
+    forward = size + sum(term.bytes for term in logits.options) + written
+    backward += bias_gradient + 2 * written * further_readers
+    # XLA may have to turn the cotangent into the kernel's layout.
+    backward += 2 * written * any(not view.keeps_order for view in logits.views)
+    slowdown = passes.kernel_slowdown(speeds, function, logits, is_masked)
+    ours, memory = passes.preparation(speeds, [logits.x, *logits.options], size)
+    ours += both(forward * slowdown.forward) + ByMode(0, backward * slowdown.backward)
+    ours += ByMode(1, 2) * speeds.launch + ByMode(0, speeds.xla_launch)
+    ours += passes.adding_gradients(logits) * has_other_gradient
+
+    # For the backward pass XLA keeps the logits. A kernel keeps its result, as a product that reads
+    # it does anyway, and the logits too for the gradient of a cap or a scale.
+    keeps_logits = logits.cap or passes.may_move(logits.scale) or has_other_gradient
+    spare = entries * max(speeds.spare_bytes_an_entry, 4 * has_sink)
+    return Estimate(
+        Cost(stock, memory=ByMode(spare, spare + size * (not keeps_logits))),
+        Cost(ours, memory=ByMode(memory, memory + written * (not feeds_product))),
+    )
 
 
 def _can_share_gradient(logits: Logits, result_dtype: Any) -> bool:
