@@ -137,7 +137,7 @@ def test_no_needless_temporary_appears_on_an_h100():
     pytest.importorskip("jax_cuda13_plugin", reason="compiling for an H100 needs the CUDA plugin")
     settings = {"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1", "JAX_PLATFORMS": "cpu"}
     settings["PYTHONPATH"] = os.pathsep.join([*filter(None, sys.path)])
-    command = [sys.executable, "-m", "fuse.test_on_a_gpu"]
+    command = [sys.executable, "-m", "fuse.programs.test_on_a_gpu"]
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     for name, megabytes in json.loads(done.stdout.splitlines()[-1]).items():

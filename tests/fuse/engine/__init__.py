@@ -1,0 +1,1 @@
+"""What `fuse` keeps and how it decides, whichever rule applies."""

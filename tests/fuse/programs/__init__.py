@@ -1,0 +1,1 @@
+"""Whole programs: drawn ones, libraries, meshes and the pipelines at real sizes."""

@@ -1,0 +1,1 @@
+"""A file for each rule, with its tables of spellings."""

@@ -1,0 +1,33 @@
+"""Row sums of other formulas in probabilities."""
+
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+from jax.nn import log_softmax, softmax
+
+from fuse.spellings import (
+    KEYS,
+    entropy,
+    jensen_shannon,
+    kl,
+)
+from fuse.tables import table_tests
+
+SUMS = {
+    "Jensen-Shannon": lambda a: jensen_shannon(log_softmax(a.x / a.scalar), log_softmax(a.y)),
+    "an epsilon in a logarithm": lambda a: (softmax(a.x) * jnp.log(softmax(a.x) + 1e-3)).mean(),
+    "half-frozen": lambda a: (stop_gradient(softmax(a.x)) * log_softmax(a.x) * a.vector).sum(-1),
+    "entropy with a fill": lambda a: entropy(log_softmax(jnp.where(a.holes, a.x, -1e4))),
+    "two temperatures": lambda a: kl(log_softmax(a.y / 2), log_softmax(a.x / 3)),
+    "a shifted one-hot": lambda a: ((a.labels[..., None] == KEYS + 1) * log_softmax(a.x) ** 2).sum(
+        -1
+    ),
+    "another guard": lambda a: jnp.where(a.mask, log_softmax(a.x), 0).sum(-1),
+}
+
+NEAR_MISSES = {
+    "a maximum in place of the sum": lambda a: (softmax(a.x) * jnp.log1p(softmax(a.x))).max(-1),
+    "a step that mixes entries": lambda a: (jnp.cumsum(softmax(a.x), -1) ** 2).sum(-1),
+    "a summand that is returned": lambda a: (softmax(a.x) ** 3, (softmax(a.x) ** 3).sum(-1)),
+}
+
+TestSpellings = table_tests({"logsumexp": SUMS}, NEAR_MISSES)
