@@ -12,7 +12,7 @@ from jax_softmax._api.arguments import INDEX_LIMIT
 from jax_softmax._backends.axes import MergedAxes, without
 from jax_softmax._backends.call import Options
 from jax_softmax._backends.choice import arithmetic_dtype
-from jax_softmax._backends.mesh import shard_together
+from jax_softmax._ops.label_mask import mask_at_labels
 from jax_softmax._primitive.products import product
 
 _IGNORED = -INDEX_LIMIT - 1
@@ -51,18 +51,11 @@ class Labelled(NamedTuple):
 
     def are_masked(self, axis_names: tuple[Hashable, ...]) -> jax.Array | None:
         """Whether `where` leaves the label's class out. None if there is no such mask."""
-        where, labels, classes = self.options.where, self.local_labels, self.logits.shape[self.axis]
-        if where is None or classes == 0:
+        if (where := self.options.where) is None:
             return None
-        is_here = (labels >= 0) & (labels < classes)
-        if any(any(jax.typeof(array).sharding.spec) for array in (where, labels)):
-            # On an Explicit mesh JAX has no rule for most gathers, so this reads the whole mask.
-            columns = jax.lax.broadcasted_iota(jnp.int32, self.logits.shape, self.axis)
-            a = shard_together({"where": where, "labels": labels, "columns": columns})
-            is_kept = (a["where"] & (a["columns"] == a["labels"])).any(self.axis, keepdims=True)
-        else:
-            is_kept = jnp.take_along_axis(where, labels, self.axis, mode="clip")
-        is_masked = is_here & ~is_kept
+        labels = self.local_labels
+        is_here = (labels >= 0) & (labels < self.logits.shape[self.axis])
+        is_masked = is_here & ~mask_at_labels(where, labels, self.axis)
         return jax.lax.psum(is_masked.astype(jnp.int32), axis_names) > 0
 
 
