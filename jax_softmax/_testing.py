@@ -2,7 +2,8 @@
 
 from contextlib import AbstractContextManager
 
-from jax_softmax._backends.choice import forced_schedule
+from jax_softmax._backends.attention.settings import Forced
+from jax_softmax._backends.choice import forced_attention, forced_schedule
 from jax_softmax._backends.extension import native
 
 
@@ -15,3 +16,8 @@ def force_schedule(name: str) -> AbstractContextManager[None]:
     if name not in known:
         raise ValueError(f"the schedule must be one of {', '.join(known)}, not {name!r}")
     return forced_schedule(name)
+
+
+def force_attention(*, portable: bool = False, pieces: int = 0) -> AbstractContextManager[None]:
+    """Attention traced in this context takes the portable products, or that many pieces."""
+    return forced_attention(Forced(portable, pieces))

@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jax_softmax._api.arguments import Axis
+from jax_softmax._api.attention import attention
 from jax_softmax._api.cross_entropy import cross_entropy
 from jax_softmax._api.distributions import entropy, kl_divergence, log_prob, soft_cross_entropy
 from jax_softmax._api.linear_cross_entropy import linear_cross_entropy
@@ -29,6 +30,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (
         *_ROW_FUNCTIONS,
+        attention,
         linear_cross_entropy,
         splitk_reduce,
         merge_attention,

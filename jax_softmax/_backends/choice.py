@@ -11,14 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_softmax._backends import ascend, extension
+from jax_softmax._backends.attention.settings import Forced
 
 BACKENDS = ("auto", "cuda", "cpu", "ascend", "xla")
 ENVIRONMENT_VARIABLE = "JAX_SOFTMAX_BACKEND"
 NATIVE_PLATFORMS = ("cpu", "cuda")
 KERNEL_DTYPES = tuple(map(jnp.dtype, ("float32", "float16", "bfloat16")))
 
-# For tests. As a user context it is part of the key of every JAX cache.
+# For tests. As user contexts they are part of the key of every JAX cache.
 forced_schedule = jax.make_user_context("")
+forced_attention = jax.make_user_context(Forced())
 # Calls traced under it write their gradient over the cotangent, or a loss's over its logits. XLA
 # copies that input first if it is still needed, so only a caller that sees the program can tell.
 in_place = jax.make_user_context(False)

@@ -16,7 +16,7 @@ import jaxlib
 
 from jax_softmax._backends import driver as _driver
 
-__all__ = ["native", "unavailable_reason"]
+__all__ = ["EXPORT_CHECKS", "native", "unavailable_reason"]
 
 OLDEST_JAX = (0, 10, 2)
 
@@ -46,6 +46,12 @@ if TYPE_CHECKING:
     from jax_softmax import _native as native
 else:
     native = importlib.import_module("jax_softmax._native")
+
+
+_TARGETS = (
+    *native.handlers("cpu"),
+    *(f"jax_softmax_{name}_v1" for name in ("attention", "attention_grad", "pack_mask")),
+)
 
 
 def _jaxlib_ffi_version() -> tuple[int, ...] | None:
@@ -84,9 +90,12 @@ def _ffi_mismatch() -> str | None:
     )
 
 
+def _architecture(built: str) -> int:
+    return int(built.partition("-")[0].rstrip("af"))
+
+
 def _runs_on(built: str, gpu: int, driver: tuple[int, int]) -> bool:
-    number, _, kind = built.partition("-")
-    architecture = int(number.rstrip("af"))
+    architecture, kind = _architecture(built), built.partition("-")[2]
     # Machine code serves its whole generation, but a Jetson shares none with other GPUs.
     is_shared = architecture // 10 == gpu // 10 and not {architecture, gpu} & _JETSON_ARCHITECTURES
     as_machine_code = kind != "virtual" and (architecture == gpu or is_shared)
@@ -143,13 +152,25 @@ def unavailable_reason(platform: str) -> str | None:
     return _FFI_MISMATCH
 
 
+def has_code_for(gpu: int, *, oldest: int) -> bool:
+    """Whether that GPU would run code that was compiled for architecture `oldest` or later."""
+    driver = _driver.cuda_version() or native.cuda_version
+    return any(
+        _architecture(built) >= oldest and _runs_on(built, gpu, driver)
+        for built in native.cuda_architectures
+    )
+
+
 def _register() -> None:
     for platform, xla_platform in _XLA_PLATFORMS.items():
         for target, handler in native.handlers(platform).items():
             jax.ffi.register_ffi_target(target, handler, platform=xla_platform)
-    for target in native.handlers("cpu"):
+    for target in _TARGETS:
         jax.ffi.register_ffi_target_as_batch_partitionable(target)
 
+
+EXPORT_CHECKS = tuple(map(jax.export.DisabledSafetyCheck.custom_call, _TARGETS))
+"""For `jax.export`'s `disabled_checks`: accepts each of our custom calls."""
 
 # A handler that XLA refuses would stop JAX's whole backend from starting.
 _FFI_MISMATCH = _ffi_mismatch()

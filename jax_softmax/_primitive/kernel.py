@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -68,7 +68,7 @@ class Kernel:
         """Whether these operands leave a backend nothing to do."""
         return any(aval.size == 0 for aval in types.values())
 
-    def composition(self, operands: Collection[str]) -> Callable[[Arrays], Arrays] | None:
+    def composition(self, types: Types, platform: str, /) -> Callable[[Arrays], Arrays] | None:
         """For a kernel that no handler has, a function that builds it from one that they have."""
         return None
 
@@ -265,7 +265,7 @@ def _lower(
         function: Any = lambda arrays: kernel.lowered(arrays, placement)  # noqa: E731
     elif chosen.backend == "ascend":
         function = kernel.ascend
-    elif (function := kernel.composition(names)) is None:
+    elif (function := kernel.composition(operands, platform)) is None:
         function = on_each_shard(kernel.native, ctx, platform, operands, results)
     return mlir.lower_fun(_positional(function, kernel, names))(ctx, *values)
 

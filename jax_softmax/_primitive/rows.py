@@ -69,7 +69,7 @@ class RowKernel(Kernel):
         """They are the handlers'."""
         call, first = self.call, types[self.call.op.inputs[0]]
         dtypes = (*call.dtypes, *(aval.dtype for aval in types.values()))
-        if arithmetic_dtype(*dtypes) != jnp.float32 or self.composition(types):
+        if arithmetic_dtype(*dtypes) != jnp.float32 or self._composition(types):
             return None
         field = first.update(shape=row_shape(first.shape, call.axes), dtype=jnp.dtype("float32"))
         outputs = {name: first.update(dtype=call.dtype_of(name)) for name in call.outputs}
@@ -79,7 +79,10 @@ class RowKernel(Kernel):
         op = self.definition.of(self.call, operands)
         return op.settle(op.evaluate(self.results))
 
-    def composition(self, operands: Collection[str]) -> Callable[[Arrays], Arrays] | None:
+    def composition(self, types: Types, platform: str) -> Callable[[Arrays], Arrays] | None:
+        return self._composition(types)
+
+    def _composition(self, operands: Collection[str]) -> Callable[[Arrays], Arrays] | None:
         if any(name in self.definition.derived for name in self.results):
             return self._with_derived_results
         if self.call.op.finish_takes and not self.call.outputs and "max" in operands:
