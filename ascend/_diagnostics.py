@@ -15,7 +15,7 @@ DEVICE_VARIABLE = "JAX_SOFTMAX_ASCEND_DEVICE"
 # The pairs are those of Triton-Ascend's installation guide.
 _INSTALL_TORCH_NPU = (
     "Install the release that matches your torch and CANN; Triton-Ascend's guide names "
-    "`pip install torch_npu==2.7.1`"
+    "`pip install torch_npu==2.7.1` for CANN 8.5, and torch_npu==2.7.1.post4 for CANN 9.0"
 )
 _INSTALL_TRITON = (
     "Run `pip install --no-deps triton-ascend==3.2.0 pybind11` for CANN 8.5, or take 3.2.1 or "
@@ -68,7 +68,11 @@ def _check_npu(index: int) -> None:
     _check_torch_npu_matches_torch()
     if not os.environ.get("ASCEND_HOME_PATH"):
         raise _UnavailableError(f"CANN is not set up (ASCEND_HOME_PATH is unset). {_SET_UP_CANN}")
-    _import("torch_npu", f"It needs the CPU build of torch, and CANN's libraries. {_SET_UP_CANN}")
+    _import(
+        "torch_npu",
+        f"It needs the CPU build of torch, and CANN's libraries. {_SET_UP_CANN}. If that is done, "
+        f"torch_npu may be made for another CANN. {_INSTALL_TORCH_NPU}",
+    )
     count = importlib.import_module("torch").npu.device_count()
     if index >= count:
         raise _UnavailableError(

@@ -7,6 +7,7 @@ absent operand is None. Tiles are [ROWS, COLUMNS] in float32, and a row's statis
 import triton
 import triton.language as tl
 
+from jax_softmax.ascend._diagnostics import interpreting
 from jax_softmax.ascend._tiles import Op
 
 SOFTMAX = tl.constexpr(Op.SOFTMAX.value)
@@ -73,11 +74,21 @@ def _load_entries(
 
 
 @triton.jit
+def _row_max(value):
+    return tl.max(value, 1)
+
+
+if interpreting() and hasattr(tl.standard, "_elementwise_max"):
+    # Triton-Ascend 3.2.0's interpreter runs tl.max an entry at a time, and this in one NumPy call.
+    @triton.jit
+    def _row_max(value):
+        return tl.reduce(value, 1, tl.standard._elementwise_max)
+
+
+@triton.jit
 def _finite_max(value):
     """Clamped, so that no shift computes inf - inf. The special cases then show in the sum."""
-    # This is tl.max, spelled so that Triton-Ascend's interpreter takes it in one NumPy call.
-    peak = tl.reduce(value, 1, tl.standard._elementwise_max)[:, None]
-    return tl.minimum(tl.maximum(peak, -FLOAT_MAX), FLOAT_MAX)
+    return tl.minimum(tl.maximum(_row_max(value)[:, None], -FLOAT_MAX), FLOAT_MAX)
 
 
 @triton.jit

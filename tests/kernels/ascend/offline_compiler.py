@@ -10,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import triton.language
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
@@ -75,6 +76,7 @@ def verdict_of_huawei_compiler(text, chip):
 
 if __name__ == "__main__":
     chips = sys.argv[1:]
+    del triton.language.standard._elementwise_max  # As in Triton-Ascend 3.2.1.
     for kernel in json.load(sys.stdin):
         text = lower_for_ascend(source_of(**kernel), chips[0])  # It is the same for every chip.
         print(json.dumps({chip: verdict_of_huawei_compiler(text, chip) for chip in chips}))

@@ -97,6 +97,7 @@ def test_a_whole_stack_is_accepted(diagnose, changes):
     ("changes", "cause", "cure"),
     [
         ({"torch_npu.py": None}, "torch_npu is not installed", "torch_npu==2.7.1"),
+        ({"torch_npu.py": None}, "torch_npu is not installed", "2.7.1.post4 for CANN 9.0"),
         (releases("2.13.0+cpu", "2.7.1"), "2.7.1 is not made for torch 2.13.0", "matches your"),
         ({"ASCEND_HOME_PATH": None}, "CANN is not set up", "set_env.sh"),
         ({"torch_npu.py": "raise ImportError('libhccl.so')"}, "libhccl.so", "set_env.sh"),
