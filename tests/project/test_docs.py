@@ -1,5 +1,7 @@
 """Runs the ```python blocks of README.md and docs/.
 
+Those of the last release run too, where they differ from today's and git has them.
+
 A page's blocks run in order, in one process, on four CPU devices. A comment on the line before a
 block can change that:
 
@@ -21,6 +23,7 @@ import jax_softmax
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
+RELEASE = "f65b993"
 BLOCK = re.compile(
     r"(?:^<!-- (?:needs: (?P<needs>[^\n]+)|not run: (?P<excuse>[^\n]+)) -->\n+)?"
     r"^```python\n(?P<code>.*?)^```$",
@@ -55,13 +58,36 @@ def script(blocks, available):
     return code
 
 
+def git(*arguments):
+    return subprocess.run(
+        ["git", *arguments], cwd=ROOT, capture_output=True, encoding="utf-8", check=True
+    ).stdout
+
+
+def released_pages():
+    """Empty without git's history, as in a source archive."""
+    try:
+        names = git("ls-tree", "--name-only", RELEASE, "README.md", "docs/").split()
+    except (OSError, subprocess.CalledProcessError):
+        return {}
+    pages = (name for name in names if name.endswith(".md"))
+    return {f"released-{Path(name).name}": git("show", f"{RELEASE}:{name}") for name in pages}
+
+
 def examples():
-    for page in PAGES:
-        blocks = runnable_blocks(page.read_text(encoding="utf-8"))
+    released, seen = released_pages(), set()
+    if not released:
+        skip = pytest.mark.skip(reason=f"git does not have the docs of release {RELEASE}")
+        yield pytest.param("", frozenset(), id="released", marks=skip)
+    current = {page.name: page.read_text(encoding="utf-8") for page in PAGES}
+    for page, text in (current | released).items():
+        blocks = runnable_blocks(text)
         for needs in sorted({block.needs for block in blocks}, key=sorted):
-            marks = [pytest.mark.gpu] if "gpu" in needs else []
-            name = "-".join([page.name, *sorted(needs)])
-            yield pytest.param(script(blocks, needs), needs, id=name, marks=marks)
+            code = script(blocks, needs)
+            if (lines := (needs, *filter(None, code.splitlines()))) not in seen:
+                seen.add(lines)
+                marks = [pytest.mark.gpu] if "gpu" in needs else []
+                yield pytest.param(code, needs, id="-".join([page, *sorted(needs)]), marks=marks)
 
 
 def why_missing(need):

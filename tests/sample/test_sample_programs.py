@@ -2,6 +2,7 @@
 
 import functools
 import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +40,24 @@ def expected():
 def assert_as_defined(results):
     for result, definition in zip(results, expected(), strict=True):
         np.testing.assert_allclose(result, definition, rtol=1e-5, atol=1e-6)
+
+
+def test_a_program_exported_earlier_still_runs(backend):
+    """It is `both`, and then both calls on bfloat16 with the other options, exported for "cpu" and
+    "cuda" by jax_softmax 0.1.0 on JAX 0.10.2. If it stops running, mend the handlers: never export
+    it again."""
+    pytest.importorskip("flatbuffers", reason="jax.export needs flatbuffers for bytes")
+    blob = Path(__file__).with_name("exported_sampling_v1.bin").read_bytes()
+    loaded = jax.export.deserialize(bytearray(blob))
+    assert [loaded.mlir_module().count(f"@{target}") for target in TARGETS] == [4, 4]
+    results, (tokens, log_probs, filtered) = run_on(
+        backend, loaded.call, KEY_DATA, LOGITS, TEMPERATURE
+    )
+    assert_as_defined(results)
+    logits = LOGITS.astype(jnp.bfloat16)
+    keep = oracle.assert_filtered(filtered, logits, temperature=0.7, min_p=0.05, softcap=4.0)
+    oracle.assert_drawn(tokens, log_probs, oracle.scaled(logits, 0.7, 4.0), keep)
+    assert tokens[0].tolist() == [39, 39, 36, 19, 25, 32]
 
 
 def test_vmap(backend):
