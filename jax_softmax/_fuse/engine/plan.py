@@ -79,7 +79,7 @@ def make_plan(jaxpr: Any, around: Surroundings, known: dict[Any, Plan] | None = 
             if any(inner.steps is not None for inner in plans):
                 plan.inner[node] = bodies
 
-    facts = Facts(graph, SPEEDS[around.platform], around.has_tangents)
+    facts = Facts(graph, around.platform, around.has_tangents)
     reasons = {
         s: _obstacle(s.value.node, around) or why for s, why in facts.default_reasons.items()
     }

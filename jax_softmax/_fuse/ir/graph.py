@@ -99,7 +99,7 @@ class Node:
         """What the code asks of this step beyond its result, as the user would spell it."""
         asked = {f"`{name}=`": self.params.get(name) for name in ("accuracy", "reduction_order")}
         asked["`set_xla_metadata`"] = self.equation.ctx.xla_metadata
-        asked["`compute_on`"] = self.equation.ctx.compute_type
+        asked["`compute_on`"] = getattr(self.equation.ctx, "compute_type", None)
         return next((name for name, wish in asked.items() if wish), None)
 
     @property

@@ -10,7 +10,7 @@ from jax_softmax._fuse.ir.graph import Graph, Value
 from jax_softmax._fuse.ir.terms import Terms
 from jax_softmax._fuse.match import normalisers
 from jax_softmax._fuse.match.normalisers import Normalised
-from jax_softmax._fuse.model.speeds import Speeds
+from jax_softmax._fuse.model.speeds import SPEEDS
 
 _Result = TypeVar("_Result")
 
@@ -26,8 +26,8 @@ class Subject(NamedTuple):
 
 
 class Facts:
-    def __init__(self, graph: Graph, speeds: Speeds, has_tangents: bool) -> None:
-        self.graph, self.speeds = graph, speeds
+    def __init__(self, graph: Graph, platform: str, has_tangents: bool) -> None:
+        self.graph, self.platform, self.speeds = graph, platform, SPEEDS[platform]
         self.has_tangents = has_tangents  # The graph is a JVP rule, and must stay linear in them.
         self.terms = Terms()
         # Every match, including the logsumexp that is only a step of a log_softmax.
