@@ -4,26 +4,24 @@ import argparse
 import datetime
 import importlib.util
 import os
+import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
-from benchmarks import cases, draw, picture, report, runner
-from benchmarks.machine import Machine
+from benchmarks import publish, report
+from benchmarks.case import DIRECTIONS, DTYPES, Case
+from benchmarks.measure import runner
+from benchmarks.measure.machine import Machine
 from benchmarks.results import Run
+from benchmarks.suites import SUITES, softmax
 
-_PEERS = ("xla", "torch", "torch_compile", "liger", "floor")
-_DEFAULT_REGIMES = {
-    "cuda": cases.REGIMES,
-    "cpu": tuple(regime for regime in cases.REGIMES if regime not in cases.SWEEP_REGIMES),
-    "ascend": cases.MAIN_REGIMES,
-}
+_PEERS = ("xla", "cudnn", "torch", "torch_compile", "liger", "floor")
 _DEFAULT_MAX_ELEMENTS = {"cuda": None, "cpu": 2**22, "ascend": 2**25}
-_DRAWS = 48
 _FILTERS = {
-    "regime": (*cases.REGIMES, "main"),
-    "dtype": cases.DTYPES,
-    "direction": cases.DIRECTIONS,
+    "regime": (*(name for suite in SUITES.values() for name in suite.regimes), "main", "drawn"),
+    "dtype": DTYPES,
+    "direction": DIRECTIONS,
     "peer": _PEERS,
 }
 
@@ -33,34 +31,48 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
     try:
-        if options.show:
-            print(report.everything(Run.load(options.show)))
+        if options.publish is not None:
+            publish.publish([Run.load(path) for path in options.publish])
+            print(f"Wrote {publish.PAGE}")
             return 0
-        # PyTorch and its workers need a share of the GPU's memory.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        if options.show:
+            run = Run.load(options.show)
+            print(*run.results, "", report.summary(run), sep="\n")
+            return 0
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.7")  # The rest is PyTorch's.
         machine = Machine(options.ascend)
         chosen = _chosen_cases(options, machine.backend)
-        if machine.torch_device is None and any("torch" in peer for peer in options.peer or ()):
+        if any("torch" in peer for peer in options.peer or ()) and machine.torch_device is None:
             raise ValueError(f"--peer names PyTorch, but none is installed for {machine.backend}")
-        run = Run(machine.describe(), _command(options), str(datetime.date.today()), len(chosen))
+        planned = sum(map(len, chosen.values()))
+        run = Run(machine.describe(), _command(options), str(datetime.date.today()), planned)
         options.output.parent.mkdir(parents=True, exist_ok=True)
     except (OSError, RuntimeError, ValueError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
 
     # A named backend never falls back, so the figures are this backend's.
     os.environ["JAX_SOFTMAX_BACKEND"] = machine.backend
-    for result in runner.measure(chosen, machine, options.peer or _PEERS):
-        run.results.append(result)
-        run.save(options.output)
+    for name, cases in chosen.items():
+        for result in runner.measure(cases, SUITES[name].work, machine, options.peer or _PEERS):
+            run.results.append(result)
+            run.save(options.output)
     print(f"{report.summary(run)}\n\nWrote {options.output}", flush=True)
-    if picture.drawn_results(run) and importlib.util.find_spec("matplotlib"):
-        picture.draw(run, options.output.with_suffix(".png"))
-        print(f"Wrote {options.output.with_suffix('.png')}")
+    for name in chosen if importlib.util.find_spec("matplotlib") else ():
+        path = options.output.with_name(f"{options.output.stem}-{name}.png")
+        if (picture := SUITES[name].picture) and picture(SUITES[name].part_of(run), path):
+            print(f"Wrote {path}")
     return int(any(result.failures for result in run.results))
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "suites",
+        nargs="*",
+        type=_one_of(SUITES),
+        metavar="SUITE",
+        help=f"to run, in this order (default: {', '.join(SUITES)})",
+    )
     for name, choices in _FILTERS.items():
         parser.add_argument(
             f"--{name}",
@@ -75,34 +87,38 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="shrink larger cases to this size (default: 2**22 on a CPU, 2**25 on an NPU)",
     )
-    parser.add_argument("--seed", type=int, default=0, help="of the drawn regime (default: 0)")
-    parser.add_argument(
-        "--draws",
-        type=_positive,
-        default=_DRAWS,
-        metavar="N",
-        help="how many cases it draws (default: %(default)s)",
-    )
+    parser.add_argument("--seed", type=int, default=0, help="of the drawn cases (default: 0)")
+    parser.add_argument("--draws", type=_positive, metavar="N", help="how many a suite draws")
     parser.add_argument("--ascend", action="store_true", help="time the Ascend kernels")
     parser.add_argument(
         "--output",
         type=_json_path,
         default="build/benchmark.json",
         metavar="FILE",
-        help="rewritten after each case; the picture goes beside it (default: %(default)s)",
+        help="rewritten after each case; pictures go beside it (default: %(default)s)",
     )
-    parser.add_argument("--show", type=Path, metavar="FILE", help="print all a saved run's cases")
+    parser.add_argument("--show", type=Path, metavar="FILE", help="print a saved run in full")
+    parser.add_argument(
+        "--publish",
+        type=Path,
+        nargs="*",
+        metavar="FILE",
+        help="add saved runs to benchmarks/results/, and rewrite the figures in the docs",
+    )
     return parser
 
 
-def _list_of(choices: Sequence[str]) -> Callable[[str], list[str]]:
-    def parse(text: str) -> list[str]:
-        for name in text.split(","):
-            if name not in choices:
-                raise argparse.ArgumentTypeError(f"{name!r} is none of {', '.join(choices)}")
-        return text.split(",")
+def _one_of(choices: Collection[str]) -> Callable[[str], str]:
+    def parse(name: str) -> str:
+        if name not in choices:
+            raise argparse.ArgumentTypeError(f"{name!r} is none of {', '.join(choices)}")
+        return name
 
     return parse
+
+
+def _list_of(choices: Collection[str]) -> Callable[[str], list[str]]:
+    return lambda text: list(map(_one_of(choices), text.split(",")))
 
 
 def _positive(text: str) -> int:
@@ -117,30 +133,38 @@ def _json_path(text: str) -> Path:
     return Path(text)
 
 
-def _chosen_cases(options: argparse.Namespace, backend: str) -> list[cases.Case]:
-    regimes = options.regime or _DEFAULT_REGIMES[backend]
-    chosen = cases.select(
-        [*regimes, *(cases.MAIN_REGIMES if "main" in regimes else ())],
-        options.dtype or cases.DTYPES,
-        options.direction or cases.DIRECTIONS,
-        options.max_elements or _DEFAULT_MAX_ELEMENTS[backend],
-        draw.drawn_cases(options.seed, options.draws),
-    )
-    if backend == "ascend":  # Its function for tensors is softmax over the last axis.
-        regimes = (*cases.MAIN_REGIMES, *cases.SWEEP_REGIMES)
-        chosen = [case for case in chosen if case.regime in regimes and case.axis == -1]
-    if not chosen:
+def _chosen_cases(options: argparse.Namespace, backend: str) -> dict[str, list[Case]]:
+    regimes = {*options.regime} if options.regime else set(_FILTERS["regime"])
+    if not options.regime and backend != "cuda":
+        regimes -= {*softmax.SWEEP_REGIMES}
+    if "main" in regimes:
+        regimes |= {*softmax.MAIN_REGIMES}
+
+    def is_chosen(case: Case) -> bool:
+        return (
+            ("drawn" if case.is_drawn else case.regime) in regimes
+            and case.dtype in (options.dtype or DTYPES)
+            and case.direction in (*(options.direction or DIRECTIONS), "both")
+            and (backend != "ascend" or softmax.runs_on_ascend(case))
+        )
+
+    size = options.max_elements or _DEFAULT_MAX_ELEMENTS[backend]
+    chosen = {
+        name: list(filter(is_chosen, SUITES[name].all_cases(options.seed, options.draws, size)))
+        for name in options.suites or SUITES
+    }
+    if not any(chosen.values()):
         raise ValueError("no case passes these filters")
-    return chosen
+    return {name: cases for name, cases in chosen.items() if cases}
 
 
 def _command(options: argparse.Namespace) -> str:
     """What repeats the run anywhere, so without the output's path."""
-    words = ["python build.py bench", *(["--ascend"] if options.ascend else [])]
+    flags = [f"XLA_FLAGS={shlex.quote(given)}"] if (given := os.environ.get("XLA_FLAGS")) else []
+    words = [*flags, "python build.py bench", *options.suites, *["--ascend"] * options.ascend]
     words += [f"--{name} {','.join(only)}" for name in _FILTERS if (only := vars(options)[name])]
-    words += [f"--max-elements {options.max_elements}"] if options.max_elements else []
-    words += [f"--seed {options.seed}"] if options.seed else []
-    words += [f"--draws {options.draws}"] if options.draws != _DRAWS else []
+    for name in "max_elements", "seed", "draws":
+        words += [f"--{name.replace('_', '-')} {value}"] if (value := vars(options)[name]) else []
     return " ".join(words)
 
 

@@ -2,16 +2,21 @@
 
 import dataclasses
 import json
+import statistics
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cases import Case
+from benchmarks.case import Case
 
 FLOORS = ("xla_floor", "torch_floor")
 TITLES = {
     "ours": "jax_softmax",
+    "ours_array": "jax_softmax, mask array",
     "bridge": "from JAX",
     "xla": "XLA",
+    "cudnn": "cuDNN",
+    "cudnn_array": "cuDNN, mask array",
     "torch": "PyTorch",
     "torch_compile": "torch.compile",
     "liger": "Liger",
@@ -23,8 +28,8 @@ TITLES = {
 class Result:
     case: Case
     moved_bytes: int
-    # For each peer either "failure", or "us" and perhaps "error", "scratch_bytes", "peak_bytes".
-    # Stock JAX's other spellings are named like "xla/one_hot".
+    # For each peer either "failure", or "us" and perhaps "error", "scratch_bytes", "peak_bytes"
+    # and "note". Stock JAX's other spellings are named like "xla/one_hot".
     peers: dict[str, dict[str, Any]]
 
     def fastest(self, *peers: str) -> str | None:
@@ -39,6 +44,9 @@ class Result:
 
     def figure(self, peer: str, name: str) -> Any:
         return self.peers.get(self.fastest(peer) or peer, {}).get(name)
+
+    def scratch(self, peer: str) -> int | None:
+        return self.figure(peer, "scratch_bytes")
 
     def time(self, *peers: str) -> float | None:
         """The fastest of those peers' microseconds."""
@@ -65,6 +73,11 @@ def ratio(numerator: float | None, denominator: float | None) -> float | None:
     return None if numerator is None or not denominator else numerator / denominator
 
 
+def mean(ratios: Iterable[float | None]) -> float | None:
+    known = list(filter(None, ratios))
+    return statistics.geometric_mean(known) if known else None
+
+
 @dataclasses.dataclass
 class Run:
     machine: dict[str, Any]  # As Machine.describe gives it.
@@ -77,11 +90,12 @@ class Run:
         return [result for result in self.results if result.case.regime in regimes]
 
     def followed_by(self, later: "Run") -> "Run":
-        """Both as one run. A case that both have keeps its later result."""
-        results = {result.case: result for result in (*self.results, *later.results)}
-        missing = sum(run.planned - len(run.results) for run in (self, later))
-        command = f"{self.command}; {later.command}"
-        return Run(later.machine, command, later.date, len(results) + missing, [*results.values()])
+        """Both as one run. A regime that both have keeps only its later results."""
+        regimes = {result.case.regime for result in later.results}
+        kept = [result for result in self.results if result.case.regime not in regimes]
+        command = f"{self.command}; {later.command}" if kept else later.command
+        results = kept + later.results
+        return Run(later.machine, command, later.date, len(results), results)
 
     def like(self, *kinds: str) -> list[Result]:
         """Of those regimes, with the drawn cases that resemble them."""

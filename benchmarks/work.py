@@ -1,7 +1,6 @@
 """What a case computes: its operands, and the same function in jax_softmax and in stock JAX."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -11,37 +10,40 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-import jax_softmax
-from benchmarks.cases import Case, Shape
+from benchmarks.case import Shape
+
+Function = Callable[..., Any]
 
 # Wide enough that a row of 2**26 has outputs well above float16's subnormals.
 LOGIT_SPREAD = 3.0
 
 
 class Noise:
-    """Cuts operands out of one array of normal numbers, since each generator compiles slowly."""
+    """Cuts operands out of one array of normal numbers, since each generator compiles slowly.
 
-    _STEP = 4096  # Between the starts of successive operands.
-    _SPARE = 2**19  # Room for those steps, and for small operands that do not shrink.
+    With no array it gives zeros, and counts how many numbers would be `needed`.
+    """
 
-    def __init__(self, numbers: Array) -> None:
+    _STEP = 4099  # Between the starts of operands. A prime, so that no two have a row in common.
+
+    def __init__(self, numbers: Array | None = None) -> None:
         self._numbers = numbers
-        self._start = 0
+        self._start = self.needed = 0
 
-    @classmethod
-    def numbers(cls, largest_operand: int) -> Array:
-        return jax.random.normal(jax.random.key(0), (largest_operand + cls._SPARE,), jnp.float32)
-
-    def normal(self, shape: Shape, dtype: DTypeLike, spread: float = 1.0) -> Array:
+    def normal(self, shape: Shape, dtype: DTypeLike = "bfloat16", spread: float = 1.0) -> Array:
         self._start += self._STEP
-        run = jax.lax.slice(self._numbers, [self._start], [self._start + math.prod(shape)])
+        end = self._start + math.prod(shape)
+        self.needed = max(self.needed, end)
+        if self._numbers is None:
+            return jnp.zeros(shape, dtype)
+        run = jax.lax.slice(self._numbers, [self._start], [end])
         return (spread * run).astype(dtype).reshape(shape)
 
-    def logits(self, case: Case) -> Array:
-        return self.normal(case.shape, case.dtype, LOGIT_SPREAD)
+    def logits(self, shape: Shape, dtype: DTypeLike = "bfloat16") -> Array:
+        return self.normal(shape, dtype, LOGIT_SPREAD)
 
-    def integers(self, shape: Shape, limit: int) -> Array:
-        return self.normal(shape, jnp.float32, 1e7).astype(jnp.int32) % limit
+    def integers(self, shape: Shape, below: int) -> Array:
+        return self.normal(shape, jnp.float32, 1e7).astype(jnp.int32) % below
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,50 +51,31 @@ class Work:
     """For a backward case the last operand is the cotangent, and the functions take the others."""
 
     operands: Callable[[Noise], tuple[Any, ...]]
-    ours: Callable[..., Any]
-    stock: Callable[..., Any]
-    # How accuracy.py judges the result. "like_stock" needs no float64 run of `stock`.
-    judged: Literal["by_entry", "by_log_entry", "by_norm", "like_stock"]
+    ours: Function
+    stock: Function
+    # How a result is checked: against `stock` in float64, against `stock` as it is ("like_stock"),
+    # or by a function that says whether a result and the operands go together.
+    judged: Literal["by_entry", "by_log_entry", "by_norm", "like_stock"] | Function | None
     # The fewest elements that must be read and written, or 0 where there is no floor.
     moved_elements: int = 0
-    # Other ordinary ways to write `stock`. The fastest of them all stands for stock JAX.
-    spellings: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    # More peers, by name. "xla/NAME" is another ordinary way to write `stock`, and the fastest of
+    # them all stands for stock JAX. "ours_NAME" is held to our accuracy.
+    peers: Mapping[str, Function] = dataclasses.field(default_factory=dict)
+    # Peers that take the operands as torch tensors, and return the call to time.
+    torch_peers: Mapping[str, Function] = dataclasses.field(default_factory=dict)
     # The floor as a function of the operands, for work that is not bound by memory.
-    floor: Callable[..., Any] | None = None
-
-
-def plain_softmax(case: Case) -> Work:
-    ours = functools.partial(jax_softmax.softmax, axis=case.axis)
-    stock = functools.partial(jax.nn.softmax, axis=case.axis)
-    if not case.backward:
-        moved = 0 if case.regime == "eager" else 2 * case.elements
-        return Work(lambda noise: (noise.logits(case),), ours, stock, "by_entry", moved)
-
-    def operands(noise: Noise) -> tuple[Array, ...]:
-        return noise.logits(case), noise.normal(case.shape, case.dtype)
-
-    return Work(operands, ours, stock, "by_norm", 3 * case.elements)
+    floor: Function | None = None
+    # Says, from the operands, what to save beside our figures.
+    note: Callable[..., str] | None = None
+    tolerance: float = 0.1  # For "like_stock". Two bfloat16 runs round at different places.
+    times_stock: bool = True
+    jitted: bool = True
+    wall_time: bool = False  # On a GPU too, in place of the kernels' durations.
+    cold: bool = False  # Calls take turns on copies of the operands, so that none is in L2.
+    carries_state: bool = False  # The last operand is donated, and returns as the last result.
+    only_cublas: bool = False  # Tuning Triton's matrix products can take minutes.
 
 
 def widened(x: Array) -> Array:
     """To float32, as a model would, but not down from the check's float64."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
-def log_softmax(case: Case) -> Work:
-    ours, stock = jax_softmax.log_softmax, jax.nn.log_softmax
-    return Work(lambda noise: (noise.logits(case),), ours, stock, "by_log_entry", 2 * case.elements)
-
-
-def merge(case: Case) -> Work:
-    def operands(noise: Noise) -> tuple[Array, ...]:
-        partials = noise.normal(case.shape, case.dtype)
-        exp_sum = 1 + jnp.exp(noise.normal(case.shape[:-1], jnp.float32))
-        return partials, exp_sum, noise.normal(case.shape[:-1], jnp.float32)
-
-    def stock(partials: Array, exp_sum: Array, qk_max: Array) -> Array:
-        weights = (exp_sum * jnp.exp(qk_max - qk_max.max(0)))[..., None]
-        return ((weights * partials).sum(0) / weights.sum(0)).astype(partials.dtype)
-
-    moved = case.elements + math.prod(case.shape[1:])
-    return Work(operands, jax_softmax.splitk_reduce, stock, "by_norm", moved)

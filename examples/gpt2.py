@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 
 import gpt2_model
+import jax_softmax
 from command_line import parser_for, run_script
 from gpt2_model import Config, Params
 
@@ -83,7 +84,8 @@ def run(args: argparse.Namespace) -> None:
         name: vars(args)[name] for name in ("temperature", "top_k", "top_p", "min_p", "seed")
     }
     tokens = gpt2_model.generate(params, prompt, args.tokens, config, ops, **sampling)
-    probabilities = gpt2_model.next_token_probabilities(params, prompt, config, ops)
+    logits = gpt2_model.all_logits(params, prompt, config, ops)[-1]
+    probabilities = jax_softmax.softmax(logits, dtype=jnp.float32)
 
     print("Likeliest next tokens:")
     for probability, token in zip(*jax.lax.top_k(probabilities, 5), strict=True):

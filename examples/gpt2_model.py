@@ -1,6 +1,7 @@
 """GPT-2 as plain JAX functions: logits, sampling and a training step.
 
-Every softmax goes through an `Ops`, so one model runs on jax_softmax or on stock JAX.
+Attention, the loss and the sampler come from an `Ops`, so one model runs on jax_softmax or on
+stock JAX.
 """
 
 import dataclasses
@@ -16,6 +17,9 @@ from jax.typing import ArrayLike, DTypeLike
 import jax_softmax
 
 Params = dict[str, Array]
+Cache = dict[
+    str, tuple[Array, Array]
+]  # Each block's keys and values: [..., capacity, heads, depth].
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,18 +37,20 @@ class Config:
 
 @dataclasses.dataclass(frozen=True)
 class Ops:
-    softmax: Callable[..., Array]
+    attention: Callable[..., Array]
     linear_cross_entropy: Callable[[Array, Array, Array], Array]
-    sample: Callable[..., Any] = jax_softmax.sample
+    sample: Callable[..., Any]
 
 
-def _stock_softmax(
-    x: Array, *, scale: ArrayLike = 1.0, causal: bool = False, dtype: DTypeLike | None = None
+def _stock_attention(
+    query: Array, key: Array, value: Array, *, causal: bool, query_offset: ArrayLike = 0
 ) -> Array:
-    logits = x.astype(jnp.float32) * scale
+    scores = jnp.einsum("...qhd,...khd->...hqk", query, key)
+    logits = scores.astype(jnp.float32) * query.shape[-1] ** -0.5
     if causal:
-        logits = jnp.where(jnp.tri(x.shape[-2], x.shape[-1], dtype=bool), logits, -jnp.inf)
-    return jax.nn.softmax(logits).astype(x.dtype if dtype is None else dtype)
+        positions = query_offset + jnp.arange(query.shape[-3])[:, None]
+        logits = jnp.where(jnp.arange(key.shape[-3]) <= positions, logits, -jnp.inf)
+    return jnp.einsum("...hqk,...khd->...qhd", jax.nn.softmax(logits).astype(value.dtype), value)
 
 
 def _stock_loss(hidden: Array, kernel: Array, labels: Array) -> Array:
@@ -62,8 +68,7 @@ def _stock_sample(
     top_k: int | None = None,
     top_p: ArrayLike | None = None,
     min_p: ArrayLike | None = None,
-    return_log_prob: bool = False,
-) -> Array | tuple[Array, Array]:
+) -> Array:
     # The least normal temperature would overflow. This one is as good as greedy.
     scaled = logits.astype(jnp.float32) / jnp.maximum(temperature, 1e-20)
     floor = jnp.float32(-jnp.inf)
@@ -78,15 +83,11 @@ def _stock_sample(
         floor = descending.min(-1, keepdims=True, where=is_needed, initial=jnp.inf)
     if min_p is not None:
         floor = jnp.maximum(floor, scaled.max(-1, keepdims=True) + jnp.log(min_p))
-    kept = jnp.where(scaled >= floor, scaled, -jnp.inf)
-    tokens = jax.random.categorical(key, kept)
-    if not return_log_prob:
-        return tokens
-    return tokens, jnp.take_along_axis(jax.nn.log_softmax(kept), tokens[..., None], -1)[..., 0]
+    return jax.random.categorical(key, jnp.where(scaled >= floor, scaled, -jnp.inf))
 
 
-OURS = Ops(jax_softmax.softmax, jax_softmax.linear_cross_entropy)
-STOCK = Ops(_stock_softmax, _stock_loss, _stock_sample)
+OURS = Ops(jax_softmax.attention, jax_softmax.linear_cross_entropy, jax_softmax.sample)
+STOCK = Ops(_stock_attention, _stock_loss, _stock_sample)
 
 
 def parameter_shapes(config: Config) -> dict[str, tuple[int, ...]]:
@@ -130,27 +131,38 @@ def _layer_norm(params: Params, name: str, x: Array, config: Config) -> Array:
     return (unit * params[f"{name}.weight"] + params[f"{name}.bias"]).astype(x.dtype)
 
 
-def _attention(params: Params, name: str, x: Array, config: Config, ops: Ops) -> Array:
-    projected = _dense(params, f"{name}.c_attn", x).reshape(*x.shape[:-1], 3, config.heads, -1)
-    query, key, value = jnp.unstack(projected, axis=-3)
-    scores = jnp.einsum("...qhd,...khd->...hqk", query, key)
-    weights = ops.softmax(scores, scale=query.shape[-1] ** -0.5, causal=True)
-    attended = jnp.einsum("...hqk,...khd->...qhd", weights, value)
-    return _dense(params, f"{name}.c_proj", attended.reshape(x.shape))
-
-
-def _hidden_states(params: Params, tokens: Array, config: Config, ops: Ops) -> Array:
-    length = tokens.shape[-1]
+def _hidden_states(
+    params: Params,
+    tokens: Array,
+    config: Config,
+    ops: Ops,
+    cache: Cache | None = None,
+    start: ArrayLike = 0,
+) -> tuple[Array, Cache]:
+    """The tokens follow the cache's first `start` positions, and the new cache has them too."""
+    length, updated = tokens.shape[-1], {}
     if length > config.context:
         raise ValueError(f"{length} tokens do not fit the model's context of {config.context}")
-    x = (params["wte.weight"][tokens] + params["wpe.weight"][:length]).astype(config.dtype)
+    positions = jax.lax.dynamic_slice_in_dim(params["wpe.weight"], start, length)
+    x = (params["wte.weight"][tokens] + positions).astype(config.dtype)
     for block in (f"h.{i}" for i in range(config.layers)):
         normed = _layer_norm(params, f"{block}.ln_1", x, config)
-        x += _attention(params, f"{block}.attn", normed, config, ops)
+        projected = _dense(params, f"{block}.attn.c_attn", normed)
+        query, key, value = jnp.unstack(
+            projected.reshape(*tokens.shape, 3, config.heads, -1), axis=-3
+        )
+        if cache is not None:
+            key, value = (
+                jax.lax.dynamic_update_slice_in_dim(old, new, start, -3)
+                for old, new in zip(cache[block], (key, value), strict=True)
+            )
+        updated[block] = key, value
+        attended = ops.attention(query, key, value, causal=True, query_offset=start)
+        x += _dense(params, f"{block}.attn.c_proj", attended.reshape(x.shape))
         normed = _layer_norm(params, f"{block}.ln_2", x, config)
         expanded = jax.nn.gelu(_dense(params, f"{block}.mlp.c_fc", normed))
         x += _dense(params, f"{block}.mlp.c_proj", expanded)
-    return _layer_norm(params, "ln_f", x, config)
+    return _layer_norm(params, "ln_f", x, config), updated
 
 
 def _logits(params: Params, hidden: Array) -> Array:
@@ -160,37 +172,37 @@ def _logits(params: Params, hidden: Array) -> Array:
 @functools.partial(jax.jit, static_argnames=("config", "ops"))
 def all_logits(params: Params, tokens: Array, config: Config, ops: Ops = OURS) -> Array:
     """Those of the token that follows each position."""
-    return _logits(params, _hidden_states(params, tokens, config, ops))
+    return _logits(params, _hidden_states(params, tokens, config, ops)[0])
 
 
-@functools.partial(jax.jit, static_argnames=("config", "ops"))
-def next_token_probabilities(
-    params: Params,
-    tokens: Array,
-    config: Config,
-    ops: Ops = OURS,
-    *,
-    position: ArrayLike = -1,
-    temperature: ArrayLike = 1.0,
-) -> Array:
-    """The float32 distribution of the token that follows `tokens[..., position]`."""
-    hidden = _hidden_states(params, tokens, config, ops)[..., position, :]
-    return ops.softmax(_logits(params, hidden), scale=1 / temperature, dtype=jnp.float32)
-
-
-@functools.partial(jax.jit, static_argnames=("config", "ops", "top_k"))
-def _next_token(
+@functools.partial(jax.jit, static_argnames=("count", "config", "ops", "top_k"))
+def _new_tokens(
     key: Array,
     params: Params,
-    tokens: Array,
-    position: ArrayLike,
+    prompt: Array,
+    count: int,
     config: Config,
     ops: Ops,
     top_k: int | None,
     **filters: ArrayLike | None,
 ) -> Array:
-    hidden = _hidden_states(params, tokens, config, ops)[..., position, :]
-    return ops.sample(key, _logits(params, hidden), top_k=top_k, **filters)
+    """Reads the prompt in one pass, and then each new token alone, beside the cache."""
+
+    def choose(hidden: Array, position: ArrayLike) -> Array:
+        logits = _logits(params, hidden[..., -1, :])
+        return ops.sample(jax.random.fold_in(key, position), logits, top_k=top_k, **filters)
+
+    def step(state: tuple[Array, Cache], position: Array) -> tuple[tuple[Array, Cache], Array]:
+        token, cache = state
+        hidden, cache = _hidden_states(params, token[..., None], config, ops, cache, position)
+        return (choose(hidden, position + 1), cache), token
+
+    start = prompt.shape[-1]
+    hidden, cache = _hidden_states(params, prompt, config, ops)
+    room = [(0, 0)] * (prompt.ndim - 1) + [(0, count), (0, 0), (0, 0)]
+    state = choose(hidden, start), jax.tree.map(lambda x: jnp.pad(x, room), cache)
+    (last, _), earlier = jax.lax.scan(step, state, jnp.arange(start, start + count - 1))
+    return jnp.moveaxis(jnp.concatenate([earlier, last[None]]), 0, -1)
 
 
 def generate(
@@ -221,21 +233,18 @@ def generate(
     if min_p is not None and not 0 <= min_p <= 1:
         raise ValueError(f"min_p must be from 0 to 1, got {min_p}")
 
-    # One padded length means one compilation. The causal mask hides the padding.
-    tokens = jnp.pad(prompt, [(0, 0)] * (prompt.ndim - 1) + [(0, count)])
+    if count == 0:
+        return prompt
     filters = {"temperature": temperature, "top_p": top_p, "min_p": min_p}
-    for position in range(start, start + count):
-        key = jax.random.fold_in(jax.random.key(seed), position)
-        chosen = _next_token(key, params, tokens, position - 1, config, ops, top_k, **filters)
-        tokens = tokens.at[..., position].set(chosen)
-    return tokens
+    new = _new_tokens(jax.random.key(seed), params, prompt, count, config, ops, top_k, **filters)
+    return jnp.concatenate([prompt, new.astype(prompt.dtype)], -1)
 
 
 def loss(params: Params, tokens: Array, config: Config, ops: Ops = OURS) -> Array:
     """The mean cross-entropy of each token after the first, given those before it."""
     if tokens.shape[-1] < 2:
         raise ValueError(f"training needs at least two tokens, got {tokens.shape[-1]}")
-    hidden = _hidden_states(params, tokens[..., :-1], config, ops)
+    hidden, _ = _hidden_states(params, tokens[..., :-1], config, ops)
     embedding = params["wte.weight"].astype(hidden.dtype)
     return ops.linear_cross_entropy(hidden, embedding.T, tokens[..., 1:])
 

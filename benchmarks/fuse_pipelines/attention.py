@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from benchmarks.fuse_pipelines.pipeline import Draw, Pipeline
+from benchmarks.fuse_pipelines.pipeline import Pipeline
+from benchmarks.work import Noise
 
 _MASKED = -1e30
 
@@ -59,41 +60,38 @@ def _alibi_and_segments(inputs: tuple[Array, ...], segments: Array) -> Array:
     return _loss(jax.nn.softmax(jnp.where(keep, scores, _MASKED)), values)
 
 
-def _projections(draw: Draw, **sizes: int) -> tuple[Array, ...]:
+def _projections(noise: Noise, **sizes: int) -> tuple[Array, ...]:
     shape = (sizes[name] for name in ("batch", "heads", "length", "depth"))
-    return tuple(draw.normal(3, *shape))
+    return tuple(noise.normal((3, *shape)))
 
 
-def _with_sinks(draw: Draw, **sizes: int) -> Any:
-    return ((*_projections(draw, **sizes), draw.normal(sizes["heads"], dtype=jnp.float32)),)
+def _with_sinks(noise: Noise, **sizes: int) -> Any:
+    return ((*_projections(noise, **sizes), noise.normal((sizes["heads"],), dtype=jnp.float32)),)
 
 
-def _with_bias(draw: Draw, **sizes: int) -> Any:
+def _with_bias(noise: Noise, **sizes: int) -> Any:
     length = sizes["length"]
-    bias = draw.normal(1, sizes["heads"], length, length)
-    lengths = length - draw.integers(sizes["batch"], 1, below=length // 2)
-    return (*_projections(draw, **sizes), bias), jnp.arange(length) < lengths
+    bias = noise.normal((1, sizes["heads"], length, length))
+    lengths = length - noise.integers((sizes["batch"], 1), below=length // 2)
+    return (*_projections(noise, **sizes), bias), jnp.arange(length) < lengths
 
 
-def _with_segments(draw: Draw, **sizes: int) -> Any:
-    segments = jnp.sort(draw.integers(sizes["batch"], sizes["length"], below=4))
-    return _projections(draw, **sizes), segments
+def _with_segments(noise: Noise, **sizes: int) -> Any:
+    segments = jnp.sort(noise.integers((sizes["batch"], sizes["length"]), below=4))
+    return _projections(noise, **sizes), segments
 
 
-_SIZES = (
-    {"batch": 8, "heads": 12, "length": 1024, "depth": 64},
-    {"batch": 2, "heads": 3, "length": 32, "depth": 8},
-)
+_SIZES = {"batch": 8, "heads": 12, "length": 1024, "depth": 64}
 
 PIPELINES = {
     "causal_attention": Pipeline(
-        "Causal attention", _causal, lambda draw, **sizes: (_projections(draw, **sizes),), *_SIZES
+        "Causal attention", _causal, lambda noise, **sizes: (_projections(noise, **sizes),), _SIZES
     ),
     "sink_attention": Pipeline(
-        "Attention with sinks and a window", _sinks_and_window, _with_sinks, *_SIZES
+        "Attention with sinks and a window", _sinks_and_window, _with_sinks, _SIZES
     ),
-    "t5_attention": Pipeline("Attention with a T5 bias", _t5, _with_bias, *_SIZES),
+    "t5_attention": Pipeline("Attention with a T5 bias", _t5, _with_bias, _SIZES),
     "alibi_attention": Pipeline(
-        "Attention with ALiBi and segments", _alibi_and_segments, _with_segments, *_SIZES
+        "Attention with ALiBi and segments", _alibi_and_segments, _with_segments, _SIZES
     ),
 }

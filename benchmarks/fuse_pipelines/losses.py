@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from benchmarks.fuse_pipelines.pipeline import Draw, Pipeline
+from benchmarks.fuse_pipelines.pipeline import Pipeline
+from benchmarks.work import Noise
 
 _TEMPERATURE, _DISTILLATION_TEMPERATURE, _IGNORED = 0.7, 2.0, 255
 
@@ -18,10 +19,10 @@ def _lm_head(inputs: tuple[Array, Array], tokens: Array) -> Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], tokens[:, 1:]).mean()
 
 
-def _lm_head_operands(draw: Draw, batch: int, length: int, features: int, classes: int) -> Any:
-    hidden = draw.normal(batch, length, features)
-    embedding = draw.normal(classes, features, spread=features**-0.5)
-    return (hidden, embedding), draw.integers(batch, length, below=classes)
+def _lm_head_operands(noise: Noise, batch: int, length: int, features: int, classes: int) -> Any:
+    hidden = noise.normal((batch, length, features))
+    embedding = noise.normal((classes, features), spread=features**-0.5)
+    return (hidden, embedding), noise.integers((batch, length), below=classes)
 
 
 def _one_hot(logits: Array, labels: Array) -> Array:
@@ -29,8 +30,8 @@ def _one_hot(logits: Array, labels: Array) -> Array:
     return -(jax.nn.one_hot(labels, logits.shape[-1]) * log_probs).sum(-1).mean()
 
 
-def _labelled(draw: Draw, rows: int, classes: int) -> Any:
-    return draw.logits(rows, classes), draw.integers(rows, below=classes)
+def _labelled(noise: Noise, rows: int, classes: int) -> Any:
+    return noise.logits((rows, classes)), noise.integers((rows,), below=classes)
 
 
 def _policy(logits: Array, actions: Array, old: Array, advantages: Array) -> tuple[Array, Array]:
@@ -46,19 +47,19 @@ def _policy_with_bonus(*operands: Array) -> Array:
     return loss - 0.01 * entropy.mean()
 
 
-def _rollouts(draw: Draw, rows: int, classes: int) -> Any:
-    logits = draw.logits(4, rows // 4, classes)
+def _rollouts(noise: Noise, rows: int, classes: int) -> Any:
+    logits = noise.logits((4, rows // 4, classes))
     actions = logits.argmax(-1)
-    old = draw.normal(4, rows // 4, spread=0.3, dtype=jnp.float32) - 1
-    return logits, actions, old, draw.normal(4, rows // 4, dtype=jnp.float32)
+    old = noise.normal((4, rows // 4), spread=0.3, dtype=jnp.float32) - 1
+    return logits, actions, old, noise.normal((4, rows // 4), dtype=jnp.float32)
 
 
 def _mixup(logits: Array, targets: Array) -> Array:
     return optax.softmax_cross_entropy(logits.astype(jnp.float32), targets).mean()
 
 
-def _mixed(draw: Draw, rows: int, classes: int) -> Any:
-    logits, labels = _labelled(draw, rows, classes)
+def _mixed(noise: Noise, rows: int, classes: int) -> Any:
+    logits, labels = _labelled(noise, rows, classes)
     one_hot = optax.smooth_labels(jax.nn.one_hot(labels, classes), 0.1)
     return logits, 0.7 * one_hot + 0.3 * one_hot[::-1]
 
@@ -79,8 +80,8 @@ def _jensen_shannon(student: Array, teacher: Array) -> Array:
     return 0.5 * terms.sum(-1).mean()
 
 
-def _two_models(draw: Draw, rows: int, classes: int) -> Any:
-    return draw.logits(rows, classes), draw.logits(rows, classes)
+def _two_models(noise: Noise, rows: int, classes: int) -> Any:
+    return noise.logits((rows, classes)), noise.logits((rows, classes))
 
 
 def _clip(inputs: tuple[Array, Array, Array]) -> Array:
@@ -92,8 +93,8 @@ def _clip(inputs: tuple[Array, Array, Array]) -> Array:
     return (by_image.mean() + by_text.mean()) / 2
 
 
-def _pairs(draw: Draw, pairs: int, features: int) -> Any:
-    images, texts = (draw.normal(pairs, features, spread=features**-0.5) for _ in range(2))
+def _pairs(noise: Noise, pairs: int, features: int) -> Any:
+    images, texts = (noise.normal((pairs, features), spread=features**-0.5) for _ in range(2))
     return ((images, texts, jnp.float32(2.66)),)
 
 
@@ -104,13 +105,13 @@ def _segmentation(logits: Array, labels: Array) -> Array:
     return -jnp.where(counts, picked, 0).sum() / counts.sum()
 
 
-def _pixels(draw: Draw, batch: int, classes: int, side: int) -> Any:
-    labels = draw.integers(batch, side, side, below=classes)
-    is_ignored = draw.integers(batch, side, side, below=10) == 0
-    return draw.logits(batch, classes, side, side), jnp.where(is_ignored, _IGNORED, labels)
+def _pixels(noise: Noise, batch: int, classes: int, side: int) -> Any:
+    labels = noise.integers((batch, side, side), below=classes)
+    is_ignored = noise.integers((batch, side, side), below=10) == 0
+    return noise.logits((batch, classes, side, side)), jnp.where(is_ignored, _IGNORED, labels)
 
 
-_VOCABULARY, _SMALL = {"rows": 4096, "classes": 128256}, {"rows": 8, "classes": 300}
+_VOCABULARY = {"rows": 4096, "classes": 128256}
 
 PIPELINES = {
     "lm_head": Pipeline(
@@ -118,38 +119,28 @@ PIPELINES = {
         _lm_head,
         _lm_head_operands,
         {"batch": 8, "length": 1024, "features": 768, "classes": 50304},
-        {"batch": 2, "length": 16, "features": 8, "classes": 300},
     ),
-    "one_hot": Pipeline("One-hot times log_softmax", _one_hot, _labelled, _VOCABULARY, _SMALL),
+    "one_hot": Pipeline("One-hot times log_softmax", _one_hot, _labelled, _VOCABULARY),
     "rl": Pipeline(
         "RL log-probabilities with a temperature",
         lambda *operands: _policy(*operands)[0],
         _rollouts,
         _VOCABULARY,
-        _SMALL,
     ),
-    "rl_entropy": Pipeline(
-        "RL with an entropy bonus", _policy_with_bonus, _rollouts, _VOCABULARY, _SMALL
-    ),
-    "mixup": Pipeline(
-        "Mixup's soft targets", _mixup, _mixed, {"rows": 4096, "classes": 21843}, _SMALL
-    ),
-    "distillation_kl": Pipeline("Distillation by KL", _kl, _two_models, _VOCABULARY, _SMALL),
-    "distillation_jsd": Pipeline(
-        "Distillation by JSD", _jensen_shannon, _two_models, _VOCABULARY, _SMALL
-    ),
+    "rl_entropy": Pipeline("RL with an entropy bonus", _policy_with_bonus, _rollouts, _VOCABULARY),
+    "mixup": Pipeline("Mixup's soft targets", _mixup, _mixed, {"rows": 4096, "classes": 21843}),
+    "distillation_kl": Pipeline("Distillation by KL", _kl, _two_models, _VOCABULARY),
+    "distillation_jsd": Pipeline("Distillation by JSD", _jensen_shannon, _two_models, _VOCABULARY),
     "clip": Pipeline(
         "CLIP loss with a learned temperature",
         _clip,
         _pairs,
         {"pairs": 8192, "features": 512},
-        {"pairs": 24, "features": 8},
     ),
     "segmentation": Pipeline(
         "Segmentation loss over a channel axis",
         _segmentation,
         _pixels,
         {"batch": 8, "classes": 150, "side": 256},
-        {"batch": 2, "classes": 20, "side": 8},
     ),
 }

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from benchmarks.fuse_pipelines.pipeline import Draw, Pipeline
+from benchmarks.fuse_pipelines.pipeline import Pipeline
+from benchmarks.work import Noise
 
 _EPSILON, _ITERATIONS = 0.1, 20
 _TEMPERATURE, _MIN_P, _BEAMS = 0.8, 0.05, 4
@@ -32,9 +33,9 @@ def _crf(inputs: tuple[Array, Array]) -> Array:
     return jax.nn.logsumexp(alpha, axis=-1).mean()
 
 
-def _chains(draw: Draw, length: int, batch: int, tags: int) -> Any:
-    emissions = draw.normal(length, batch, tags, dtype=jnp.float32)
-    return ((emissions, draw.normal(tags, tags, dtype=jnp.float32)),)
+def _chains(noise: Noise, length: int, batch: int, tags: int) -> Any:
+    emissions = noise.normal((length, batch, tags), dtype=jnp.float32)
+    return ((emissions, noise.normal((tags, tags), dtype=jnp.float32)),)
 
 
 def _min_p(logits: Array, key: Array) -> Array:
@@ -49,8 +50,8 @@ def _beam_step(logits: Array, scores: Array) -> Any:
     return jax.lax.top_k(totals.reshape(len(totals), -1), 2 * _BEAMS)
 
 
-def _beams(draw: Draw, batch: int, classes: int) -> Any:
-    return draw.logits(batch, _BEAMS, classes), draw.normal(batch, _BEAMS, dtype=jnp.float32)
+def _beams(noise: Noise, batch: int, classes: int) -> Any:
+    return noise.logits((batch, _BEAMS, classes)), noise.normal((batch, _BEAMS), dtype=jnp.float32)
 
 
 def _router(inputs: tuple[Array, Array]) -> Array:
@@ -62,17 +63,21 @@ def _router(inputs: tuple[Array, Array]) -> Array:
     return jnp.square(gates).mean() + experts * (load * probabilities.mean(0)).sum()
 
 
-def _tokens(draw: Draw, tokens: int, features: int, experts: int) -> Any:
-    return ((draw.normal(tokens, features), draw.normal(features, experts, spread=features**-0.5)),)
+def _tokens(noise: Noise, tokens: int, features: int, experts: int) -> Any:
+    return (
+        (
+            noise.normal((tokens, features)),
+            noise.normal((features, experts), spread=features**-0.5),
+        ),
+    )
 
 
 PIPELINES = {
     "sinkhorn": Pipeline(
         "Sinkhorn iterations",
         _sinkhorn,
-        lambda draw, points: (jnp.abs(draw.normal(points, points, dtype=jnp.float32)),),
-        {"points": 4096},
-        {"points": 24},
+        lambda noise, rows, columns: (jnp.abs(noise.normal((rows, columns), jnp.float32)),),
+        {"rows": 4096, "columns": 4096},
         gradient=False,
     ),
     "crf": Pipeline(
@@ -80,14 +85,12 @@ PIPELINES = {
         _crf,
         _chains,
         {"length": 64, "batch": 64, "tags": 128},
-        {"length": 4, "batch": 2, "tags": 8},
     ),
     "min_p": Pipeline(
         "Min-p sampling",
         _min_p,
-        lambda draw, rows, classes: (draw.logits(rows, classes), draw.key()),
+        lambda noise, rows, classes: (noise.logits((rows, classes)), jax.random.key(0)),
         {"rows": 64, "classes": 151936},
-        {"rows": 4, "classes": 300},
         gradient=False,
     ),
     "beam_step": Pipeline(
@@ -95,7 +98,6 @@ PIPELINES = {
         _beam_step,
         _beams,
         {"batch": 16, "classes": 128256},
-        {"batch": 2, "classes": 300},
         gradient=False,
     ),
     "moe_router": Pipeline(
@@ -103,6 +105,5 @@ PIPELINES = {
         _router,
         _tokens,
         {"tokens": 16384, "features": 2048, "experts": 64},
-        {"tokens": 32, "features": 8, "experts": 16},
     ),
 }

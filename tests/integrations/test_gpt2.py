@@ -30,25 +30,15 @@ def exact_products():
         yield
 
 
-def ops_on(backend):
-    return gpt2_model.Ops(
-        lambda *args, **options: OURS.softmax(*args, **options, backend=backend),
-        lambda *args: OURS.linear_cross_entropy(*args, backend=backend),
-    )
-
-
 def flatten(params):
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(params)])
 
 
-def test_probabilities_equal_stock(backend):
-    def lower(ops):
-        return gpt2_model.next_token_probabilities.lower(PARAMS, TOKENS, TINY, ops, temperature=0.7)
-
-    ours, stock = lower(ops_on(backend)), lower(STOCK)
-    assert backend_of(ours) == ("ascend" if backend == "ascend" else "native")
-    assert backend_of(stock) == "xla"
-    assert_close(*(x.compile()(PARAMS, TOKENS, temperature=0.7) for x in (ours, stock)))
+@pytest.mark.backends("cpu", "cuda")
+def test_logits_equal_stock(backend):
+    ours, stock = (gpt2_model.all_logits.lower(PARAMS, TOKENS, TINY, ops) for ops in (OURS, STOCK))
+    assert (backend_of(ours), backend_of(stock)) == ("native", "xla")
+    assert_close(*(jax.nn.softmax(x.compile()(PARAMS, TOKENS)) for x in (ours, stock)))
 
 
 @pytest.mark.backends("cpu", "cuda")
@@ -65,11 +55,12 @@ def test_a_training_step_equals_stock_and_lowers_the_loss(backend):
 
 
 @pytest.mark.backends("cpu", "cuda")
-def test_greedy_tokens_do_not_depend_on_the_padding(backend):
-    tokens = gpt2_model.generate(PARAMS, TOKENS[:, :5], 4, TINY)
+@pytest.mark.parametrize(("ops", "count"), [(OURS, 11), (STOCK, 11), (OURS, 1), (OURS, 0)])
+def test_greedy_tokens_from_the_cache_are_those_of_the_whole_text(backend, ops, count):
+    tokens = gpt2_model.generate(PARAMS, TOKENS[:, :5], count, TINY, ops)
     np.testing.assert_array_equal(tokens[:, :5], TOKENS[:, :5])
-    unpadded = gpt2_model.next_token_probabilities(PARAMS, tokens[:, :6], TINY, STOCK)
-    np.testing.assert_array_equal(tokens[:, 6], np.argmax(unpadded, axis=-1))
+    logits = gpt2_model.all_logits(PARAMS, np.pad(tokens, [(0, 0), (0, 11 - count)]), TINY, STOCK)
+    np.testing.assert_array_equal(tokens[:, 5:], np.argmax(logits[:, 4 : 4 + count], axis=-1))
 
 
 @pytest.mark.backends("cpu", "cuda")
@@ -165,16 +156,20 @@ def distilgpt2(pretrained):
 
 
 @pytest.mark.backends("cpu", "cuda")
-def test_distilgpt2_writes_the_same_greedy_text_as_stock(backend, distilgpt2):
+def test_distilgpt2_has_the_greedy_text_and_the_loss_of_stock(backend, distilgpt2):
     prompt = jnp.array(distilgpt2.encode("Monday, Tuesday, Wednesday,"))
     ours, stock = (
         distilgpt2.decode(
             gpt2_model.generate(distilgpt2.params, prompt, 10, distilgpt2.config, ops).tolist()
         )
-        for ops in (ops_on(backend), STOCK)
+        for ops in (OURS, STOCK)
     )
     assert ours == stock
     assert ours.startswith("Monday, Tuesday, Wednesday, Thursday, Friday,")
+    pytest.importorskip("optax", reason="the stock loss needs optax")
+    loss = jax.jit(gpt2_model.loss, static_argnums=(2, 3))
+    losses = (loss(distilgpt2.params, prompt, distilgpt2.config, ops) for ops in (OURS, STOCK))
+    np.testing.assert_allclose(*losses, rtol=1e-5)
 
 
 @pytest.mark.optimised

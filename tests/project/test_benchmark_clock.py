@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks import cupti
-from benchmarks.timing import KernelClock, WallClock
+from benchmarks.measure import cupti
+from benchmarks.measure.timing import KernelClock, WallClock
 
 KERNEL, MEMSET = 10, 2
 

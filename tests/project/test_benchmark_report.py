@@ -2,26 +2,34 @@
 
 import pytest
 
-from benchmarks import cases, draw, page, picture, report
+from benchmarks import publish, report
+from benchmarks.case import DTYPES
 from benchmarks.results import Result, Run
-from benchmarks.targets import verdicts
+from benchmarks.suites import SUITES
+
+CASES = [case for suite in SUITES.values() for case in suite.all_cases(draws=10)]
 
 
 def made_up_run(regimes, figures, backend="cuda", dtypes=("bfloat16", "float32")):
     """`figures(case)` gives each peer's microseconds, or its whole entry."""
     results = []
-    for case in cases.select(regimes, dtypes, drawn=draw.drawn_cases(0, 16)):
-        peers = {k: v if isinstance(v, dict) else {"us": v} for k, v in figures(case).items()}
-        results.append(Result(case, 2 * case.elements * case.item_bytes, peers))
+    for case in CASES:
+        if case.regime in regimes and case.dtype in dtypes:
+            peers = {k: v if isinstance(v, dict) else {"us": v} for k, v in figures(case).items()}
+            results.append(Result(case, 44_000_000, peers))
     machine = {
         "backend": backend,
         "device": "Made up",
         "cores": 1,
         "load": 0,
-        "l2_bytes": 50 << 20,
-        "versions": {"a": 1},
+        "peak_bytes_per_second": 4.4e12 / 0.915,
+        "versions": {"jax": 1},
     }
     return Run(machine, "command", "2000-01-01", len(results), results)
+
+
+def verdicts(run):
+    return [found for suite in SUITES.values() for found in suite.verdicts(run)]
 
 
 def verdict(run, start):
@@ -55,12 +63,12 @@ def test_stock_is_its_fastest_spelling():
     times = {"ours": 10, "xla": 30, "xla/one_hot": 9, "xla/gather": {"failure": "no"}}
     run = made_up_run(["distributions"], lambda case: times)
     assert run.results[0].speedup("xla") == 0.9
-    assert verdict(run, "options and distributions").misses == len(run.results)
-    assert "one_hot" in report.other_work(run)
+    assert verdict(run, "distributions: time over XLA").misses == len(run.results)
 
 
 def test_a_drawn_case_has_the_target_of_the_regime_that_it_resembles():
-    run = made_up_run(["drawn"], lambda case: {"ours": 106, "xla_floor": 100}, dtypes=cases.DTYPES)
+    figures = {"ours": 106, "xla_floor": 100}
+    run = made_up_run(["drawn mid", "drawn wide"], lambda case: figures, dtypes=DTYPES)
     assert verdict(run, "widths up to").misses == len(run.of("drawn mid")) == 3
     assert verdict(run, "wide and").misses == 0
 
@@ -95,23 +103,31 @@ def test_a_failure_misses_its_target_and_its_text_stays_text():
     assert "ours: `a <b> #`" in report.summary(run)
 
 
-def test_a_page_is_written_from_saved_runs(tmp_path):
-    pytest.importorskip("matplotlib")
-    run = made_up_run(cases.REGIMES, lambda case: {"ours": 123, "xla": 246, "xla_floor": 100})
-    run.save(tmp_path / "card.json")
-    assert Run.load(tmp_path / "card.json") == run
-    made_up_run(["linear"], lambda case: {"ours": 45600}).save(tmp_path / "card-again.json")
+def test_attention_is_judged_by_the_slower_way_of_giving_its_mask():
+    run = made_up_run(["attention"], lambda case: {"ours": 200, "ours_array": 350})
+    assert verdict(run, "attention: time over the first").misses == 2
+    run = made_up_run(["decode"], lambda case: {"ours": 17, "ours_array": 19.8})
+    assert verdict(run, "decode").worst[1] == pytest.approx(19.8 / (1.1 * 10 + 7))
 
-    page.write(tmp_path, tmp_path / "page.md")
-    text = (tmp_path / "page.md").read_text()
-    for part in "Made up", "1.23; 1.23", "45.6", "MISSED", "rl_step", "figures for: CPU, Ascend":
+
+def test_publishing_replaces_the_regimes_that_a_run_has(tmp_path):
+    pytest.importorskip("matplotlib")
+    figures = {"ours": {"us": 123, "scratch_bytes": 1}, "xla": {"us": 246, "scratch_bytes": 2}}
+    run = made_up_run({case.regime for case in CASES}, lambda case: figures | {"xla_floor": 100})
+    run.save(tmp_path / "run.json")
+    assert Run.load(tmp_path / "run.json") == run
+    later = made_up_run(["training"], lambda case: {"ours": 45600, "xla": 136800})
+
+    page = tmp_path / "page.md"
+    page.write_text(publish.PAGE.read_text())
+    publish.publish([run, later], tmp_path, page)
+    text = page.read_text()
+    assert text.count("`Made up, JAX 1`") == len(SUITES)
+    for part in "1.23; 1.23", "45.6", "3.00 in training and 2.00 in decoding", "(models.png)":
         assert part in text
-    assert (tmp_path / "bandwidth-card.png").exists()
+    assert "MISSED" in report.summary(run) and "MISSED" not in text
+    assert {path.name for path in tmp_path.glob("*.png")} == {"models.png", "softmax.png"}
 
 
 def test_the_docs_page_matches_the_saved_runs():
-    runs = page.load_runs(page.RESULTS)
-    assert page.PAGE.read_text() == page.text(runs), "run `python -m benchmarks.page`"
-    for name, run in runs.items():
-        drawn = page.PAGE.with_name(page.picture_name(name))
-        assert drawn.exists() == bool(picture.drawn_results(run))
+    assert publish.PAGE.read_text() == publish.text(), "run `python -m benchmarks --publish`"

@@ -52,7 +52,7 @@ TEMPORARIES = {
 
 
 def operands_of(name):
-    return jax.eval_shape(PIPELINES[name].operands, jax.random.key(0))
+    return PIPELINES[name].shapes()
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -81,7 +81,7 @@ def test_both_ways_of_a_conditional_rewrite_give_stock_results(name, monkeypatch
     pipeline = PIPELINES[name]
     operands = jax.tree.map(
         lambda a: random_values(a.shape, spread=0.5).astype("float32"),
-        jax.eval_shape(lambda key: pipeline.operands(key, small=True), jax.random.key(0)),
+        pipeline.shapes(max_elements=4096),
     )
     mode = "forward" if name == "clip" else "training"
     monkeypatch.setattr(cost, "objection", lambda _, asked, speeds: None if asked == mode else "no")

@@ -1,0 +1,1 @@
+"""Compiles, checks and times a case. Nothing here knows the suites."""
