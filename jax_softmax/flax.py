@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from flax import linen
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_softmax import softmax
+from jax_softmax import attention, softmax
 
 if TYPE_CHECKING:  # nnx can fail to import on a JAX where linen works.
     from flax import nnx
@@ -38,6 +38,7 @@ def dot_product_attention(
     module: linen.Module | nnx.Module | None = None,
     *,
     is_causal: bool = False,
+    input_positions: Array | None = None,
     promote_dtype: Callable[..., Sequence[Array]] | None = None,
     force_fp32_for_softmax: bool = False,
     einsum_dot_general: Callable[..., Array] | None = None,
@@ -45,16 +46,22 @@ def dot_product_attention(
     attn_weights_value_einsum: _Einsum | None = None,
     backend: str | None = None,
 ) -> Array:
-    """Flax's `dot_product_attention`, with the bias and the masks inside the softmax kernel.
+    """Flax's `dot_product_attention` on `jax_softmax.attention`, which stores no scores.
 
     `query` is `[batch..., queries, heads, depth]`. `key` and `value` are `[batch..., keys,
     heads, depth]`, and may have fewer heads if their number divides the query's. `bias` and
     `mask` broadcast against `[batch..., heads, queries, keys]`. The options are Flax's, but for
-    `backend`, which is softmax's.
+    `backend`, which is attention's.
 
-    The scores are stored in `dtype`, but in float32 under `force_fp32_for_softmax`, and for
-    float16, whose range they can exceed.
+    Sowing the weights, a `precision` or a custom einsum needs the scores. They are then stored in
+    `dtype`, but in float32 under `force_fp32_for_softmax`, and for float16, whose range they can
+    exceed.
     """
+    if input_positions is not None:
+        raise ValueError(
+            "input_positions are for rotary embeddings, which this function does not apply. Keep "
+            "Flax's dot_product_attention_with_rope, and put jax_softmax.fuse around the loss"
+        )
     if promote_dtype is None:
         query, key, value = linen.dtypes.promote_dtype(query, key, value, dtype=dtype)
     else:
@@ -68,32 +75,50 @@ def dot_product_attention(
             "give only one kind"
         )
 
+    weights_dtype = jnp.float32 if force_fp32_for_softmax else query.dtype
+    least_dtype = jnp.float32 if query.dtype == jnp.float16 else weights_dtype
+    scores_dtype = jnp.promote_types(query.dtype, least_dtype)
+    options: dict[str, Any] = {
+        "where": None if mask is None else jnp.asarray(mask, bool),
+        "bias": bias,
+        "causal": is_causal,
+        "query_offset": 0,
+        "backend": backend,
+    }
+
+    def fill(dtype: DTypeLike) -> float | None:
+        """Flax's stand-in, under which a query that may see no key gets uniform weights."""
+        return float(jnp.finfo(dtype).min) if is_causal or mask is not None else None
+
+    def dropout_mask(shape: tuple[int, ...]) -> Array | None:
+        if dropout_rate == 0 or deterministic:
+            return None
+        return _dropout_mask(shape, dropout_rng, dropout_rate, broadcast_dropout)
+
+    *batch, queries, heads, _ = query.shape
+    shape = (*batch, heads, queries, key.shape[-3])
+    has_own_products = precision or einsum_dot_general or qk_attn_weights_einsum
+    # Flax also lets a mask or bias add batch axes, and the values have heads of their own.
+    others = (jnp.shape(options[name]) for name in ("where", "bias") if options[name] is not None)
+    is_ordinary = jnp.broadcast_shapes(shape, *others) == shape and key.shape[-2] == value.shape[-2]
+    if module is None and is_ordinary and not has_own_products:
+        kept = dropout_mask(shape)
+        output = attention(query, key, value, fill=fill(scores_dtype), dropout_mask=kept, **options)
+        output = output.astype(jnp.promote_types(weights_dtype, output.dtype))
+        return output if kept is None else output / (1 - dropout_rate)
+
     einsum = functools.partial(
         jnp.einsum, precision=precision, _dot_general=einsum_dot_general or jax.lax.dot_general
     )
-    weights_dtype = jnp.float32 if force_fp32_for_softmax else query.dtype
-    least_dtype = jnp.float32 if query.dtype == jnp.float16 else weights_dtype
     score_einsum = qk_attn_weights_einsum or functools.partial(
-        einsum, preferred_element_type=jnp.promote_types(query.dtype, least_dtype)
+        einsum, preferred_element_type=scores_dtype
     )
-
     scores = _scores(score_einsum, query / jnp.sqrt(query.shape[-1]).astype(query.dtype), key)
-    weights = softmax(
-        scores,
-        where=None if mask is None else jnp.asarray(mask, bool),
-        bias=bias,
-        causal=is_causal,
-        query_offset=0,
-        # Flax's stand-in, under which a query that may see no key gets uniform weights.
-        fill=float(jnp.finfo(scores.dtype).min) if is_causal or mask is not None else None,
-        dtype=weights_dtype,
-        backend=backend,
-    )
-
+    weights = softmax(scores, fill=fill(scores.dtype), dtype=weights_dtype, **options)
     if module is not None:
         _sow(module, weights)
-    if dropout_rate != 0 and not deterministic:
-        weights *= _dropout_factors(weights, dropout_rng, dropout_rate, broadcast_dropout)
+    if (kept := dropout_mask(weights.shape)) is not None:
+        weights *= kept.astype(weights.dtype) / (1 - dropout_rate)
     return _weighted_values(attn_weights_value_einsum or einsum, weights, value)
 
 
@@ -138,12 +163,11 @@ def _sow(module: linen.Module | nnx.Module, weights: Array) -> None:
         module.sow(nnx.Intermediate, "attention_weights", weights)
 
 
-def _dropout_factors(weights: Array, rng: Array | None, rate: float, broadcast: bool) -> Array:
+def _dropout_mask(shape: tuple[int, ...], rng: Array | None, rate: float, broadcast: bool) -> Array:
     """Draws the same bits as Flax does, so a seeded run drops the same weights."""
     if not 0 <= rate < 1:
         raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}")
     if rng is None:
         raise ValueError("dropout needs dropout_rng, unless deterministic is true")
-    shape = (1,) * (weights.ndim - 2) + weights.shape[-2:] if broadcast else weights.shape
-    kept = jax.random.bernoulli(rng, 1 - rate, shape)
-    return kept.astype(weights.dtype) / jnp.asarray(1 - rate, weights.dtype)
+    shape = (1,) * (len(shape) - 2) + shape[-2:] if broadcast else shape
+    return jax.random.bernoulli(rng, 1 - rate, shape)

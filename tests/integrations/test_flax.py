@@ -103,6 +103,42 @@ def test_any_batch_rank_with_a_mask_over_keys(backend, batch):
 
 
 @pytest.mark.parametrize("broadcast_dropout", [True, False])
+def test_dropout_goes_into_attention_with_the_bits_of_flax(backend, broadcast_dropout, monkeypatch):
+    monkeypatch.setattr("jax_softmax.flax.softmax", None)  # Only the stored weights need it.
+    rng = jax.random.key(1, impl=QUICK_TO_COMPILE)
+
+    def compute(attention, *args):
+        return attention(*args, MASK, broadcast_dropout, rng, dropout_rate=0.3)
+
+    assert_same_as_stock(backend, compute, linen.dot_product_attention, QUERY, KEY, VALUE, BIAS)
+
+
+def test_a_mask_may_add_a_batch_to_shared_inputs(backend):
+    def compute(attention, *args):
+        return attention(*args, mask=MASK)
+
+    args = QUERY[:1], KEY[:1], VALUE[:1]
+    assert_same_as_stock(backend, compute, linen.dot_product_attention, *args)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("force_fp32_for_softmax", [False, True])
+def test_a_bfloat16_layer_with_dropout_stores_no_scores(force_fp32_for_softmax):
+    options = {"dtype": jnp.bfloat16, "force_fp32_for_softmax": force_fp32_for_softmax}
+    layer = linen.MultiHeadAttention(
+        16, dropout_rate=0.1, deterministic=False, attention_fn=dot_product_attention, **options
+    )
+
+    def loss(key, inputs):
+        return layer.init_with_output(key, inputs)[0].astype(jnp.float32).sum()
+
+    inputs = jax.ShapeDtypeStruct((2, 4096, 1024), jnp.bfloat16)
+    with jax.default_matmul_precision("default"):
+        step = jax.jit(jax.grad(loss, 1)).lower(jax.random.key(0), inputs).compile()
+    assert step.memory_analysis().temp_size_in_bytes < 2 * 16 * 4096**2
+
+
+@pytest.mark.parametrize("broadcast_dropout", [True, False])
 def test_linen_layer_with_dropout_and_sowing(backend, broadcast_dropout):
     layer = linen.MultiHeadAttention(4, dropout_rate=0.3, broadcast_dropout=broadcast_dropout)
     shapes = jax.eval_shape(
@@ -213,6 +249,7 @@ def test_linen_passes_precision_and_einsums():
         ({"key": KEY[..., :3, :]}, "must divide"),
         ({"dropout_rate": 0.5}, "needs dropout_rng"),
         ({"dropout_rate": 1.0}, "dropout_rate must be"),
+        ({"input_positions": np.arange(5)}, "put jax_softmax.fuse around"),
         ({"qk_attn_weights_einsum": jnp.einsum}, "give both"),
     ],
 )
