@@ -1,69 +1,73 @@
-"""One step of grouped-query decoding over a long, ragged cache, split along the keys.
+"""The two ways of splitting a decode step's keys that `attention` cannot choose by itself.
 
-Each partition of the cache is attended to alone, and `merge_attention` joins the results.
-Sequences end at different places, so many partitions are empty.
+On one GPU it splits a long cache unasked. It cannot know that sequences share a prefix, or that a
+cache lies on several devices. There, attend to each part with `return_lse`, and join the parts with
+`merge_attention`. A part with no keys has a log-sum-exp of -inf, which the merge leaves out.
 
     python examples/split_kv_decode.py
+    JAX_NUM_CPU_DEVICES=4 JAX_PLATFORMS=cpu python examples/split_kv_decode.py
+
+A query is `[batch, 1, heads, depth]`, and a cache two arrays `[batch, capacity, key heads, depth]`.
 """
 
 import functools
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, P
+from jax.sharding import AxisType, Mesh
 
-import jax_softmax
+from jax_softmax import attention, merge_attention
 
-
-def attend(query: Array, keys: Array, values: Array, lengths: Array) -> tuple[Array, Array]:
-    """Attention over each sequence's first `lengths` keys, and its log-sum-exp.
-
-    With no keys the log-sum-exp is -inf, which tells the merge to leave the output out.
-    """
-    batch, heads, depth = query.shape
-    _, capacity, kv_heads, _ = keys.shape
-    grouped = query.reshape(batch, kv_heads, heads // kv_heads, depth) * depth**-0.5
-    scores = jnp.einsum("bhgd,bkhd->bhgk", grouped, keys, preferred_element_type=jnp.float32)
-    cached = jnp.arange(capacity) < lengths[:, None, None, None]
-    weights = jax_softmax.softmax(scores, where=cached, dtype=values.dtype)
-    lse = jax_softmax.logsumexp(scores, axis=-1, where=cached)
-    output = jnp.einsum("bhgk,bkhd->bhgd", weights, values)
-    return output.reshape(batch, heads, -1), lse.reshape(batch, heads)
+Cache = tuple[Array, Array]
 
 
-@functools.partial(jax.jit, static_argnames="partitions")
-def decode(query: Array, keys: Array, values: Array, lengths: Array, partitions: int) -> Array:
-    """`query` is `[batch, heads, depth]`, and the cache `[batch, capacity, kv_heads, depth]`."""
-    batch, capacity = keys.shape[:2]
-    if partitions < 1 or capacity % partitions:
-        raise ValueError(f"a cache of {capacity} keys does not split into {partitions} partitions")
-    size = capacity // partitions
-    keys, values = (x.reshape(batch, partitions, size, *x.shape[2:]) for x in (keys, values))
-    remaining = lengths - size * jnp.arange(partitions)[:, None]
-    outputs, lse = jax.vmap(attend, in_axes=(None, 1, 1, 0))(query, keys, values, remaining)
-    output, _ = jax_softmax.merge_attention(outputs, lse)
-    return output
+@jax.jit
+def with_shared_prefix(query: Array, prefix: Cache, cache: Cache, lengths: Array) -> Array:
+    """Every sequence starts with `prefix`, which has no batch axis, and goes on in its `cache`."""
+    # To the prefix the batch is one sequence of queries, so it is read once for them all.
+    shared, shared_lse = attention(query[:, 0], *prefix, return_lse=True)
+    own, own_lse = attention(query, *cache, lengths=lengths, return_lse=True)
+    outputs, lse = jnp.stack([shared[:, None], own]), jnp.stack([shared_lse[:, None], own_lse])
+    return merge_attention(outputs, lse)[0]
+
+
+@functools.partial(jax.jit, static_argnames="mesh")
+def over_devices(query: Array, cache: Cache, lengths: Array, mesh: Mesh) -> Array:
+    """Each device along the mesh's axis "keys" holds a run of the cache. Only results travel."""
+
+    @jax.shard_map(mesh=mesh, in_specs=(P(), P(None, "keys"), P()), out_specs=P("keys"))
+    def attend(query: Array, cache: Cache, lengths: Array) -> tuple[Array, Array]:
+        start = jax.lax.axis_index("keys") * cache[0].shape[1]
+        output, lse = attention(query, *cache, lengths=lengths - start, return_lse=True)
+        return output[None], lse[None]
+
+    return merge_attention(*attend(query, cache, lengths))[0]
 
 
 def main() -> None:
-    heads, kv_heads, depth, capacity, partitions = 32, 4, 64, 8192, 16
-    lengths = jnp.array([8192, 5000, 513, 1], jnp.int32)
+    heads, key_heads, depth, shared = 16, 4, 64, 256
+    mesh = jax.make_mesh((jax.device_count(),), ("keys",), (AxisType.Auto,))
+    capacity = 512 * mesh.size
+    lengths = jnp.array([capacity, capacity // 2 + 1, shared + 1, shared], jnp.int32)
     query_key, cache_key = jax.random.split(jax.random.key(0))
-    query = jax.random.normal(query_key, (len(lengths), heads, depth))
-    keys, values = jax.random.normal(cache_key, (2, len(lengths), capacity, kv_heads, depth))
+    query = jax.random.normal(query_key, (len(lengths), 1, heads, depth))
+    both = jax.random.normal(cache_key, (2, len(lengths), capacity, key_heads, depth))
+    keys, values = both.at[:, :, :shared].set(both[:, :1, :shared])
+    prefix, rest = (keys[0, :shared], values[0, :shared]), (keys[:, shared:], values[:, shared:])
 
     # A GPU's default float32 products round to 10 bits, which would hide the merge's accuracy.
     with jax.default_matmul_precision("highest"):
-        split = decode(query, keys, values, lengths, partitions)
-        unsplit = jax.jit(jax.nn.dot_product_attention)(
-            query[:, None], keys, values, key_value_seq_lengths=lengths
-        )[:, 0]
-
-    empty = jnp.sum(lengths[:, None] <= jnp.arange(0, capacity, capacity // partitions))
-    print(
-        f"Lengths {lengths.tolist()}: {empty} of {len(lengths) * partitions} partitions are empty"
-    )
-    print(f"Largest difference from unsplit attention: {jnp.abs(split - unsplit).max():.1e}")
+        unsplit = attention(query, keys, values, lengths=lengths)
+        results = {
+            f"a shared prefix of {shared}": with_shared_prefix(
+                query, prefix, rest, lengths - shared
+            ),
+            f"{mesh.size} device(s)": over_devices(query, (keys, values), lengths, mesh),
+        }
+    print("The largest difference from unsplit attention:")
+    for name, split in results.items():
+        print(f"  with {name}: {abs(split - unsplit).max():.1e}")
 
 
 if __name__ == "__main__":
