@@ -156,7 +156,8 @@ class Survivors:
 
     def _survives(self, node: Node, depth: int) -> bool:
         outputs = [value for value in node.outputs if value not in self.replaced]
-        if outputs and node.name not in SIMPLE:
+        is_pure_call = node.name == "custom_jvp_call" and not node.equation.effects
+        if outputs and node.name not in SIMPLE and not is_pure_call:
             return True
         return any(self.needs(value, depth) for value in outputs)
 

@@ -16,17 +16,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_softmax._fuse.ir.graph import Value, is_array
-from jax_softmax._fuse.ir.views import Axes, Shape, View, views_of, without_ones
+from jax_softmax._fuse.ir.graph import Node, Value, is_array
+from jax_softmax._fuse.ir.views import (
+    Axes,
+    Shape,
+    View,
+    entry_of_each_row,
+    per_row,
+    views_of,
+    without_ones,
+)
 
 FLOAT32, INT32, BOOL = np.dtype("float32"), np.dtype("int32"), np.dtype("bool")
 
-_COMPARISONS = {name: getattr(lax, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_TESTS = {name: getattr(lax, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "is_finite")}
 _FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     **{name: getattr(lax, name) for name in ("add", "sub", "mul", "div", "neg", "abs", "max")},
     **{name: getattr(lax, name) for name in ("min", "exp", "log", "sqrt", "stop_gradient")},
+    **{name: getattr(lax, name) for name in ("tanh", "log1p", "pow")},
     **{name: getattr(lax, f"bitwise_{name}") for name in ("and", "or", "not")},
-    **_COMPARISONS,
+    **_TESTS,
+    "clamp": lambda low, x, high: jnp.where(x <= low, low, jnp.where(x >= high, high, x)),
     "select_n": lambda choice, if_false, if_true: jnp.where(choice, if_true, if_false),
     # Changes nothing, but keeps XLA from folding a later factor into the constant of a mask such as
     # `(1 - keep) * finfo.min`. That may overflow, and 0 times -inf is NaN.
@@ -42,16 +52,26 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "sqrt": np.sqrt,
 }
 # These bound the work for one value, so that planning is linear in the program's length.
-_DEEPEST, _MOST_STEPS = 20, 96
+_DEEPEST, _MOST_STEPS, _HIGHEST_POWER = 20, 96, 5
 
 
 @dataclasses.dataclass(frozen=True)
 class Term:
-    op: str  # "leaf", "number", "iota", "view", "constraint", "cast", or one of `_FUNCTIONS`.
+    """`op` is "cast", one of `_FUNCTIONS`, "iota", or one of these, which say more in `what`.
+
+    | leaf       | the Value                                                             |
+    | number     | the number                                                            |
+    | view       | the View                                                              |
+    | constraint | the Node of the sharding constraint                                   |
+    | pick       | the axis along which the second argument indexes the first            |
+    | rule       | the Node of an elementwise `custom_jvp`. Such a term cannot be called |
+    """
+
+    op: str
     shape: Shape
     dtype: np.dtype
     args: "tuple[Term, ...]" = ()
-    what: Any = None  # The leaf's Value, the number, the View, or the constraint's Node.
+    what: Any = None
     steps: int = dataclasses.field(default=1, compare=False)
 
     @property
@@ -69,11 +89,21 @@ class Term:
     def is_per_row(self, axes: Axes) -> bool:
         return all(self.shape[axis] == 1 for axis in axes)
 
-    def leaves(self) -> Iterator[Value]:
-        if self.op == "leaf":
-            yield self.what
+    @property
+    def is_elementwise(self) -> bool:
+        return bool(self.args) and self.op not in ("view", "constraint", "pick")
+
+    def subterms(self) -> "Iterator[Term]":
+        yield self
         for arg in self.args:
-            yield from arg.leaves()
+            yield from arg.subterms()
+
+    def leaves(self) -> Iterator[Value]:
+        return (term.what for term in self.subterms() if term.op == "leaf")
+
+    def with_args(self, *args: "Term") -> "Term":
+        """The same elementwise step on other operands."""
+        return apply(self.op, *args, dtype=self.dtype, what=self.what)
 
     def __call__(self, arrays: Mapping[Value, Any]) -> Any:
         """Computes the term from its leaves."""
@@ -88,6 +118,8 @@ class Term:
             return self.what(*args)
         if self.op == "constraint":
             return self.what.bind(args)[0]
+        if self.op == "pick":
+            return entry_of_each_row(*args, axis=self.what)
         return args[0].astype(self.dtype) if self.op == "cast" else _FUNCTIONS[self.op](*args)
 
 
@@ -106,14 +138,14 @@ def iota(shape: Shape, axis: int, dtype: np.dtype = INT32) -> Term:
     return Term("iota", tuple(n if a == axis else 1 for a, n in enumerate(shape)), dtype)
 
 
-def apply(op: str, *args: Term, dtype: np.dtype | None = None) -> Term:
-    dtype = dtype or (BOOL if op in _COMPARISONS else args[-1].dtype)
+def apply(op: str, *args: Term, dtype: np.dtype | None = None, what: Any = None) -> Term:
+    dtype = dtype or (BOOL if op in _TESTS else args[-1].dtype)
     shape = tuple(map(max, zip(*(arg.shape for arg in args), strict=True)))
     is_constant = op in _FOLDS and all(arg.op == "number" for arg in args)
     if is_constant and jnp.issubdtype(dtype, jnp.floating):
         with np.errstate(all="ignore"):
             return number(_FOLDS[op](*(arg.what for arg in args)), len(shape), dtype)
-    return Term(op, shape, dtype, args, steps=1 + sum(arg.steps for arg in args))
+    return Term(op, shape, dtype, args, what, 1 + sum(arg.steps for arg in args))
 
 
 def cast(term: Term, dtype: np.dtype) -> Term:
@@ -132,9 +164,19 @@ def viewed(term: Term, view: View) -> Term:
     """The term that stands to the view's result as `term` does to its operand."""
     if term.op == "number":
         return dataclasses.replace(term, shape=(1,) * len(view.after))
-    if term.args and term.op not in ("view", "constraint") and view.kind != "pad":
-        return apply(term.op, *(viewed(arg, view) for arg in term.args), dtype=term.dtype)
+    if term.is_elementwise and view.kind != "pad":
+        return term.with_args(*(viewed(arg, view) for arg in term.args))
     return functools.reduce(_wrapped, view.narrowed(term.shape), term)
+
+
+def picked(term: Term, columns: Term, axis: int) -> Term:
+    """Each row's entry at its column, which is clipped into the row."""
+    if term.shape[axis] == 1:
+        return term
+    if term.is_elementwise:
+        return term.with_args(*(picked(arg, columns, axis) for arg in term.args))
+    shape = tuple(map(max, per_row(term.shape, (axis,)), columns.shape))
+    return Term("pick", shape, term.dtype, (term, columns), axis, term.steps + columns.steps + 1)
 
 
 def _wrapped(term: Term, view: View) -> Term:
@@ -195,6 +237,8 @@ class Terms:
             if not all(map(is_portable, views, [value] * len(views))):
                 return None
             return functools.reduce(viewed, views, self(node.inputs[0], depth))
+        if self._opens_floats and (term := self._opened_further(node, depth)):
+            return term
         op = "cast" if node.name == "convert_element_type" else node.name
         if op == "select_n" and (len(node.inputs) != 3 or node.inputs[0].dtype != BOOL):
             return None
@@ -208,6 +252,23 @@ class Terms:
         is_arithmetic &= not (op == "cast" and is_widening(args[0].dtype, value.dtype))
         is_needless = is_arithmetic and term.shape == value.shape and term.op != "number"
         return None if is_needless and not self._opens_floats else term
+
+    def _opened_further(self, node: Node, depth: int) -> Term | None:
+        result = node.outputs[0]
+        if node.name not in ("square", "integer_pow", "sharding_constraint", "custom_jvp_call"):
+            return None
+        if len(node.outputs) > 1 or any(v.shape not in ((), result.shape) for v in node.inputs):
+            return None
+        args = [self.of_operand(operand, len(result.shape), depth) for operand in node.inputs]
+        if node.name in ("square", "integer_pow"):
+            factors = args * power if (power := node.params.get("y", 2)) <= _HIGHEST_POWER else []
+            return functools.reduce(functools.partial(apply, "mul"), factors) if factors else None
+        if not any(value in self._opaque for arg in args for value in arg.leaves()):
+            return None
+        if node.name == "custom_jvp_call":
+            return apply("rule", *args, dtype=result.dtype, what=node)
+        is_whole = args[0].shape == result.shape
+        return apply("constraint", *args, what=node) if is_whole else None
 
 
 def is_portable(view: View, value: Value) -> bool:

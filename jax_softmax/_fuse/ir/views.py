@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_softmax._fuse.ir.graph import Node
+from jax_softmax._ops.label_mask import mask_at_labels
 
 Shape = tuple[int, ...]
 Axes = tuple[int, ...]
@@ -109,6 +110,29 @@ def views_of(node: Node) -> list[View] | None:
     if node.name == "reshape" and params["dimensions"] is not None:
         return None
     return [View("reshape", before, after)]
+
+
+def clipped(columns: jax.Array, width: int) -> jax.Array:
+    return jnp.clip(columns, 0, min(width - 1, jnp.iinfo(columns.dtype).max)).astype(jnp.int32)
+
+
+def entry_of_each_row(array: jax.Array, columns: jax.Array, axis: int) -> jax.Array:
+    """`take_along_axis`, with the columns clipped. On an Explicit mesh it names its sharding."""
+
+    def take(array: jax.Array, columns: jax.Array) -> jax.Array:
+        return jnp.take_along_axis(array, clipped(columns, array.shape[axis]), axis, mode="clip")
+
+    if array.dtype == bool:
+        return mask_at_labels(array, clipped(columns, array.shape[axis]), axis)
+    if not any(
+        entry for operand in (array, columns) for entry in jax.typeof(operand).sharding.spec
+    ):
+        return take(array, columns)
+    rows = jax.eval_shape(lambda a, c: a.max(axis, keepdims=True) == c, array, columns).sharding
+    with jax.sharding.use_abstract_mesh(rows.mesh):
+        return jax.sharding.auto_axes(take, axes=rows.mesh.explicit_axes, out_sharding=rows)(
+            array, columns
+        )
 
 
 def per_row(shape: Shape, axes: Axes) -> Shape:

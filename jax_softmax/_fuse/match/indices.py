@@ -26,6 +26,10 @@ class Labels(NamedTuple):
     outside: str  # "fill", "clip", or "clip_value", which has no gradient.
     fill: float = 0.0
 
+    @property
+    def is_nan_outside(self) -> bool:
+        return self.outside == "fill" and math.isnan(self.fill)
+
 
 class Band(NamedTuple):
     """Keeps `query - left <= column <= query + right`, where `query` is the index along `axis`."""
@@ -67,6 +71,14 @@ def gathered_labels(node: Node, axis: int, terms: Terms) -> Labels | None:
     fill = node.params["fill_value"]
     labels = viewed(columns[axis], View("reshape", parts[0].shape, rows))
     return Labels(labels, outside, math.nan if fill is None else float(fill))
+
+
+def is_squeeze(node: Node, terms: Terms) -> bool:
+    """Whether it is a gather that only drops an axis of size 1, as `take(0, axis)` may."""
+    if node.name != "gather" or node.inputs[1].shape != (1,):
+        return False
+    is_whole = tuple(node.params["slice_sizes"]) == node.inputs[0].shape
+    return is_whole and _affine(terms(node.inputs[1])) == {}
 
 
 def one_hot_labels(term: Term, axis: int, width: int) -> Labels | None:

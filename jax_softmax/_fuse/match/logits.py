@@ -13,10 +13,12 @@ from jax_softmax._fuse.ir import storage
 from jax_softmax._fuse.ir.graph import Node, Value, is_array
 from jax_softmax._fuse.ir.terms import (
     BOOL,
+    FLOAT32,
     INT32,
     Term,
     Terms,
     apply,
+    cast,
     combined,
     iota,
     is_portable,
@@ -27,10 +29,19 @@ from jax_softmax._fuse.ir.terms import (
     viewed,
 )
 from jax_softmax._fuse.ir.views import Axes, View, views_of
-from jax_softmax._fuse.match import indices
-from jax_softmax._fuse.match.normalisers import Distribution
+from jax_softmax._fuse.match import guards, indices, sixteen_bits
+from jax_softmax._fuse.match.normalisers import Distribution, unstopped
 
 _MOST_VALUES_VISITED = 48
+_WITH_OPERANDS = ("add", "sub", "mul", "div", "select_n", "max", "min", "clamp")
+
+
+class Guard(NamedTuple):
+    """The options mean what the code means only if the data pass some tests."""
+
+    everywhere: tuple[Term, ...]  # Each must hold at every entry.
+    in_each_row: Term | None  # It must hold at some entry of each row.
+    as_written: "Logits"  # For other data. Its `x` is computed, so it is XLA's to read.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +59,8 @@ class Logits:
     bias: Term | None = None
     masks: tuple[Term, ...] = ()
     fill: float = -math.inf
+    unwritten: tuple[Term, ...] = ()  # The masks that only `where=` applies, and no logit shows.
+    guard: Guard | None = None
     absorbed: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
     @property
@@ -82,19 +95,20 @@ class Logits:
                 array = narrowed(array)
         return array
 
-    def entries(self, arrays: Mapping[Value, Any]) -> jax.Array:
-        """The logits in float32, as a kernel computes them."""
+    def entries(self) -> Term:
+        """The logits in float32, as a kernel computes them. They line up with `x`."""
         scale, softcap = self.scale_then_cap() or (None, None)
-        entries = self.x(arrays).astype("float32")
+        entries, rank = cast(self.x, FLOAT32), len(self.x.shape)
         if scale is not None:
-            entries = entries * scale(arrays).astype("float32")
+            entries = combined("mul", entries, scale)
         if softcap is not None:
-            entries = softcap * jax.numpy.tanh(entries / softcap)
+            cap = number(softcap, rank)
+            entries = apply("mul", cap, apply("tanh", apply("div", entries, cap)))
         if self.bias is not None:
-            entries = entries + self.bias(arrays).astype("float32")
-        if (mask := keep(self.masks)) is not None:
-            entries = jax.numpy.where(mask(arrays), entries, self.fill)
-        return self.push(entries)
+            entries = combined("add", entries, self.bias)
+        if mask := keep([mask for mask in self.masks if mask not in self.unwritten]):
+            entries = apply("select_n", mask, number(self.fill, rank), entries)
+        return entries
 
     def but(self, absorbed: str | None = None, /, **changes: Any) -> Self:
         names = (*self.absorbed, absorbed) if absorbed else self.absorbed
@@ -138,31 +152,94 @@ class _Step(NamedTuple):
     kind: str
     operand: Any = None
     fill: float = -math.inf
+    may_absorb: bool = False  # Of a sum in 16 bits.
 
 
 def candidates(
-    distribution: Distribution, terms: Terms, after: Sequence[View] = (), is_frozen: bool = False
+    distribution: Distribution,
+    terms: Terms,
+    after: Sequence[View] = (),
+    is_frozen: bool = False,
+    gives: str = "softmax",
 ) -> Iterator[Logits]:
-    """Each way to read the logits, seen through `after`, from an array that is in memory."""
+    """Each way to read the logits, seen through `after`, from an array that is in memory.
+
+    The kernel `gives` a "softmax", a "log_softmax", or a result for each of the "rows". Only the
+    last kind can have a guard.
+    """
     last = [_Step("view", view) for view in after]
     if is_frozen:
         last.append(_Step("stop_gradient"))
     if distribution.mask is not None:
-        last.insert(0, _Step("mask", (terms(distribution.mask), True)))
-    pending = [(distribution.logits, distribution.axes, last)]
+        last.insert(0, _Step("where", (terms(distribution.mask), True)))
+    pending = [(distribution.logits, distribution.axes, list[_Step]())]
     for _ in range(_MOST_VALUES_VISITED):
         if not pending:
             return
         value, axes, steps = pending.pop()
         if value.dtype in KERNEL_DTYPES and storage.is_stored_or_copied(value):
-            logits: Logits | None = Logits(leaf(value), axes)
-            for step in steps:
-                logits = logits and _then(logits, step)
+            start = Logits(leaf(value), axes)
+            if not any(step.may_absorb or step.kind == "guard" for step in steps):
+                logits = _after(start, [*steps, *last])
+            elif gives == "rows":
+                logits = _guarded(start, steps, last, distribution)
+            else:
+                magnified = _magnified(steps) if gives == "softmax" else None
+                logits = _after(start, [*magnified, *last]) if magnified else None
             if logits:
                 yield logits
         if value.node and all(map(is_array, value.node.inputs)):
             for source, earlier_axes, earlier in _ways_back(value.node, axes, terms):
-                pending.append((source, earlier_axes, [*earlier, *steps]))
+                if gives == "rows" or all(step.kind != "guard" for step in earlier):
+                    pending.append((source, earlier_axes, [*earlier, *steps]))
+
+
+def _after(start: Logits, steps: Sequence[_Step]) -> Logits | None:
+    logits: Logits | None = start
+    for step in steps:
+        logits = logits and _then(logits, step)
+    return logits
+
+
+def _magnified(steps: Sequence[_Step]) -> list[_Step] | None:
+    """Steps that absorb as much in float32. A later fill keeps its rank beside the bias."""
+    result, dtype, is_scaled = [], None, False
+    for step in steps:
+        is_scaled |= dtype is not None and step.kind in ("mul", "div")
+        if step.may_absorb:
+            dtype = step.operand.dtype
+            step = step._replace(operand=sixteen_bits.magnified(step.operand))
+        elif dtype is not None and step.kind == "mask":
+            if is_scaled and step.fill > -(sixteen_bits.ABSORBS_IN_FLOAT32**2):
+                return None
+            step = step._replace(fill=sixteen_bits.magnified(number(step.fill, 0), dtype).number)
+        result.append(step)
+    return result
+
+
+def _guarded(
+    start: Logits, steps: Sequence[_Step], last: Sequence[_Step], distribution: Distribution
+) -> Logits | None:
+    """The logits if their guards are idle and no bias absorbs them, with the tests for that."""
+    kinds = [step.kind for step in steps]
+    if "mask" in kinds and "guard" in kinds[kinds.index("mask") :]:
+        return None  # It is there to change the fill.
+    if (logits := _after(start, [*steps, *last])) is None:
+        return None
+    given = {value for term in (logits.x, *logits.options) for value in term.leaves()}
+    terms = Terms(given, opens_floats=True)
+    tests = tuple(guards.idleness(*step.operand, terms) for step in steps if step.kind == "guard")
+    as_written = _after(Logits(terms(distribution.logits), distribution.axes), last)
+    if as_written is None or any({*test.leaves()} != {start.source} for test in tests):
+        return None
+    if any(v not in given and v.shape == as_written.x.shape for v in as_written.x.leaves()):
+        return None
+    is_unmasked = None
+    if logits.bias and any(step.may_absorb for step in steps):
+        smallest = number(sixteen_bits.SMALLEST_MASK, len(logits.x.shape))
+        is_small = apply("lt", apply("abs", cast(logits.bias, FLOAT32)), smallest)
+        is_unmasked = keep([is_small, *logits.masks])
+    return logits.but(guard=Guard(tests, is_unmasked, as_written))
 
 
 def _ways_back(node: Node, axes: Axes, terms: Terms) -> Iterator[tuple[Value, Axes, list[_Step]]]:
@@ -181,9 +258,11 @@ def _ways_back(node: Node, axes: Axes, terms: Terms) -> Iterator[tuple[Value, Ax
         if source.shape != result.shape or not is_widening(source.dtype, result.dtype):
             continue
         others = [*node.inputs[:position], *node.inputs[position + 1 :]]
-        if others and node.name not in ("add", "sub", "mul", "div", "select_n"):
+        if others and node.name not in _WITH_OPERANDS:
             return
         operands = [narrowest(terms.of_operand(other, len(result.shape))) for other in others]
+        if guards.is_guard(node, position, operands):
+            yield source, axes, [_Step("guard", (node, position))]
         if steps := _steps(node, position, operands, axes):
             yield source, axes, steps
 
@@ -197,14 +276,12 @@ def _steps(node: Node, position: int, operands: list[Term], axes: Axes) -> list[
         return [_Step("constraint", node)]
     if name == "neg":
         return [negate]
-    if name == "add":
-        return [_Step("add", operands[0])]
-    if name == "sub":
-        return (
-            [negate, _Step("add", operands[0])]
-            if position
-            else [_Step("add", apply("neg", *operands))]
-        )
+    if name in ("add", "sub"):
+        bias = apply("neg", *operands) if (name, position) == ("sub", 0) else operands[0]
+        is_peak = any(unstopped(v)[0].made_by("reduce_max") for v in bias.leaves())
+        may_absorb = dtype.itemsize == 2 and not is_peak and sixteen_bits.may_absorb(bias)
+        add = _Step("add", bias, may_absorb=may_absorb)
+        return [negate, add] if (name, position) == ("sub", 1) else [add]
     if name == "mul" or (name == "div" and position == 0):
         return [_Step(name, operands[0])] if operands[0].is_per_row(axes) else None
     if name == "select_n" and len(operands) == 2 and operands[0].dtype == BOOL:
@@ -226,11 +303,13 @@ def _then(logits: Logits, step: _Step) -> Logits | None:
         if logits.masks and logits.fill != -math.inf:
             return None
         return logits.but("bias", bias=combined("add", logits.bias, logits.pull(step.operand)))
-    if step.kind == "mask":
+    if step.kind in ("mask", "where"):
         if logits.masks and logits.fill != step.fill:
             return None
-        masks = (*logits.masks, *map(logits.pull, indices.conditions(*step.operand)))
-        return logits.but("mask", masks=tuple(dict.fromkeys(masks)), fill=step.fill)
+        pulled = dict.fromkeys(map(logits.pull, indices.conditions(*step.operand)))
+        new = tuple(mask for mask in pulled if mask not in logits.masks)
+        unwritten = new if step.kind == "where" else logits.unwritten
+        return logits.but("mask", masks=logits.masks + new, unwritten=unwritten, fill=step.fill)
     if step.kind == "constraint":
         x = logits.x
         return (
@@ -246,10 +325,12 @@ def _then(logits: Logits, step: _Step) -> Logits | None:
         return logits.but(
             **{name: term and apply(step.kind, term) for name, term in floats.items()}
         )
-    return logits.but("cast" if step.kind == "convert_element_type" else None)
+    return logits.but({"convert_element_type": "cast", "guard": "guard"}.get(step.kind))
 
 
 def _scaled(logits: Logits, op: str, factor: Term) -> Logits | None:
+    if factor.number == 1:
+        return logits
     fill = logits.fill
     if logits.masks and (fill != -math.inf or factor.number is not None):
         if not _is_moderate(factor.number):
@@ -275,13 +356,14 @@ def _viewed(logits: Logits, view: View) -> Logits | None:
         return masked and masked.but("slice", views=(*logits.views, view))
     if (moved := view.moved(axes)) is None:
         return None
-    if view.keeps_order and not logits.views and all(term.size == 1 for term in logits.options):
+    is_uniform = not logits.masks and all(term.size == 1 for term in logits.options)
+    if view.keeps_order and not logits.views and is_uniform:
         # Reshaping `x` is free, and spares later operands from being reshaped.
         floats = {name: getattr(logits, name) for name in ("x", "scale", "cap", "bias")}
         changes: dict[str, Any] = {
             name: term and viewed(term, view) for name, term in floats.items()
         }
-        return logits.but(axes=moved, masks=tuple(viewed(m, view) for m in logits.masks), **changes)
+        return logits.but(axes=moved, **changes)
     return logits.but(None if view.keeps_order else view.kind, views=(*logits.views, view))
 
 

@@ -5,10 +5,11 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from jax_softmax._fuse.ir.graph import RESHAPES, Graph, Node, Value, is_array
 from jax_softmax._fuse.ir.terms import Term, Terms, is_widening
-from jax_softmax._fuse.ir.views import Axes, per_row, views_of
+from jax_softmax._fuse.ir.views import Axes, Shape, per_row, views_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,15 @@ class Normalised(NamedTuple):
     clears_empty_rows: bool = False  # As `where=` does. Otherwise a row with no entry kept is NaN.
 
 
+class Total(NamedTuple):
+    """What a sum adds up: `exp(logits - shift)`, among the entries that the distribution keeps."""
+
+    exponentials: Value
+    distribution: Distribution
+    peak: Value | None = None  # The `reduce_max` of the logits, if that is the whole shift.
+    is_peak_frozen: bool = False
+
+
 class _Total(NamedTuple):
     """`sum(where(mask, exp(exponent), 0), axes)`."""
 
@@ -38,10 +48,12 @@ class _Total(NamedTuple):
 
 
 def find(graph: Graph, terms: Terms) -> dict[Value, Normalised]:
-    matcher = _Matcher(terms)
-    for node in graph.nodes:
-        matcher.visit(node)
-    return matcher.found
+    return _Matcher(graph, terms).found
+
+
+def totals(graph: Graph, terms: Terms) -> dict[Value, Total]:
+    """Every sum of exponentials, whether or not anything is divided by it."""
+    return _Matcher(graph, terms).totals()
 
 
 def uncast(value: Value) -> Value:
@@ -54,15 +66,25 @@ def uncast(value: Value) -> Value:
 
 
 def statistic(value: Value) -> Value:
-    """Looks through float casts, and through reshapes, which keep the rows in their order."""
+    """Looks through reshapes, which keep the rows in their order, and through harmless casts."""
     while node := value.made_by("convert_element_type", "pvary", *RESHAPES):
         source = node.inputs[0]
         if not is_array(source) or not jnp.issubdtype(source.dtype, jnp.floating):
             break
         if node.name in RESHAPES and not _keeps_order(node):
             break
+        if not is_widening(source.dtype, value.dtype) and not _is_reduced_from(source, value.dtype):
+            break
         value = source
     return value
+
+
+def _is_reduced_from(value: Value, dtype: np.dtype) -> bool:
+    """`jnp.sum` widens 16-bit entries, and rounds its result back. The user asked for neither."""
+    while node := value.made_by(*RESHAPES):
+        value = node.inputs[0]
+    reduction = value.made_by("reduce_sum", "reduce_max")
+    return reduction is not None and uncast(reduction.inputs[0]).dtype == dtype
 
 
 def _keeps_order(node: Node) -> bool:
@@ -93,12 +115,27 @@ def _fits(value: Value, normalised: Normalised) -> bool:
 
 
 class _Matcher:
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, graph: Graph, terms: Terms) -> None:
         self.found: dict[Value, Normalised] = {}
         self._terms = terms
         self._totals: dict[Value, _Total] = {}
+        for node in graph.nodes:
+            self._visit(node)
 
-    def visit(self, node: Node) -> None:
+    def totals(self) -> dict[Value, Total]:
+        result = {}
+        for value, (_, exponentials, exponent, axes, mask) in self._totals.items():
+            distribution = self._distribution(exponent, axes, mask)
+            shift = self._shift(exponent, axes, mask)
+            result[value] = Total(exponentials, distribution)
+            if shift and uncast(shift[0]) is distribution.logits:
+                peak, is_frozen = shift[1]
+                result[value] = Total(
+                    exponentials, distribution, self._behind_guards(peak), is_frozen
+                )
+        return result
+
+    def _visit(self, node: Node) -> None:
         if node.name == "reduce_sum":
             if total := self._total(node):
                 self._totals[node.outputs[0]] = total
@@ -120,6 +157,8 @@ class _Matcher:
 
     def _at_div(self, numerator: Value, denominator: Value) -> Normalised | None:
         source, shape = _unbroadcast(denominator, numerator)
+        if again := self._renormalised(numerator, statistic(source), shape):
+            return again
         total, sink = self._totals.get(statistic(source)), None
         if total is None and (add := statistic(source).made_by("add")):
             total, sink = (
@@ -133,6 +172,18 @@ class _Matcher:
         if sink is not None:
             return Normalised("softmax", sink)
         return Normalised("softmax", self._distribution(total.exponent, total.axes, total.mask))
+
+    def _renormalised(self, weights: Value, total: Value, shape: Shape) -> Normalised | None:
+        """A softmax that is divided by its sum is the same softmax."""
+        found, summed = self.found.get(uncast(weights)), total.made_by("reduce_sum")
+        if not (found and summed) or found.function != "softmax" or found.distribution.sink:
+            return None
+        axes = found.distribution.axes
+        is_own = uncast(summed.inputs[0]) is uncast(weights) and shape == per_row(
+            weights.shape, axes
+        )
+        is_along_rows = tuple(sorted(summed.params["axes"])) == axes
+        return Normalised("softmax", found.distribution) if is_own and is_along_rows else None
 
     def _at_mul(self, first: Value, second: Value) -> Normalised | None:
         for numerator, factor in ((first, second), (second, first)):
@@ -223,10 +274,14 @@ class _Matcher:
         return total, Distribution(uncast(logits), total.axes, sink=sink)
 
     def _distribution(self, exponent: Value, axes: Axes, mask: Value | None) -> Distribution:
-        """Drops shifts by the maximum, which change no probability."""
+        """Drops shifts by the maximum, and an earlier log_softmax. They change no probability."""
         while shift := self._shift(exponent, axes, mask):
             exponent = shift[0]
-        return self._kept(exponent, axes, mask)
+        kept = self._kept(exponent, axes, mask)
+        earlier = self.found.get(kept.logits)
+        if earlier and earlier.function == "log_softmax" and mask is None:
+            return earlier.distribution if earlier.distribution.axes == axes else kept
+        return kept
 
     def _kept(self, logits: Value, axes: Axes, mask: Value | None) -> Distribution:
         """Drops whatever is put in place of the entries that `mask` leaves out."""

@@ -19,16 +19,24 @@ from jax_softmax._api.distributions import (
     log_prob,
     soft_cross_entropy,
 )
-from jax_softmax._fuse.ir.terms import Term
-from jax_softmax._fuse.ir.views import per_row
+from jax_softmax._fuse.ir.terms import Term, apply, number, picked
+from jax_softmax._fuse.ir.views import clipped, entry_of_each_row, per_row
 from jax_softmax._fuse.match.logits import Logits, computed, keep
+from jax_softmax._fuse.match.parts import Part
 from jax_softmax._fuse.rules.rule import Arrays
 from jax_softmax._fuse.rules.tangents import with_tangent_of
+
+# The quantities that take a temperature in place of a scale and a bias.
+DISTRIBUTION_KERNELS = {
+    "entropy": "entropy",
+    "divergence": "kl_divergence",
+    "soft_loss": "soft_cross_entropy",
+}
 
 
 @dataclasses.dataclass
 class RowPass:
-    """One kernel call. `quantities` are those of `readers.Part`."""
+    """One kernel call. `quantities` are those of a `Part`."""
 
     logits: Logits
     quantities: set[str]
@@ -37,25 +45,47 @@ class RowPass:
     other: Logits | None = None
     targets: Term | None = None
     skips_zero_targets: bool = False
-    has_own_mask: bool = False  # Its masks are a `where=`, so they do not touch a gathered logit.
+    has_own_mask: bool = False  # Its masks are a `where=`, so a masked entry has no gradient.
+    backend: str | None = None
 
     @property
     def kernel(self) -> str:
-        names = {"divergence": "kl_divergence", "soft_loss": "soft_cross_entropy"}
         if self.labels is not None:
             return "log_prob" if "entropy" in self.quantities else "cross_entropy"
-        return next((names.get(q, q) for q in self.quantities if q != "log_prob_sum"), "logsumexp")
+        return next(
+            (DISTRIBUTION_KERNELS[q] for q in self.quantities if q in DISTRIBUTION_KERNELS),
+            "logsumexp",
+        )
 
     @property
     def family(self) -> str:
         """As the speeds of kernels are listed."""
         if self.is_distribution_function:
             return "distribution"
-        return "logsumexp" if self.quantities == {"logsumexp"} else "cross_entropy"
+        is_plain = self.labels is None and "log_prob_sum" not in self.quantities
+        return "logsumexp" if is_plain else "cross_entropy"
 
     @property
     def is_distribution_function(self) -> bool:
-        return not self.quantities.isdisjoint({"entropy", "divergence", "soft_loss"})
+        return not self.quantities.isdisjoint(DISTRIBUTION_KERNELS)
+
+    @property
+    def operands(self) -> list[Term]:
+        read = filter(None, (self.logits, self.other))
+        terms = [term for logits in read for term in (logits.x, *logits.options)]
+        return [*terms, *filter(None, (self.labels, self.targets))]
+
+    @property
+    def _columns(self) -> Term:
+        """The labels, clipped to the width that the code sees."""
+        labels = self.labels
+        assert labels is not None
+        highest = min(self.width - 1, jnp.iinfo(labels.dtype).max)
+        return apply("min", labels, number(highest, len(labels.shape), labels.dtype))
+
+    def skips_masked(self, part: Part) -> bool:
+        """Whether the part's sum leaves out every entry that the kernel masks."""
+        return set(self.logits.masks) <= set(map(self.logits.pull, (*part.guards, *part.gates)))
 
     def __call__(self, arrays: Arrays) -> dict[str, Array]:
         x, where = self.logits.x(arrays), computed(keep(self.logits.masks), arrays)
@@ -65,7 +95,7 @@ class RowPass:
             labels = jnp.broadcast_to(clipped(self.labels(arrays), self.width), rows)
         if self.is_distribution_function:
             softcap, rate = self.logits.cap_then_rate() or (None, None)
-            options = {"where": where, "softcap": softcap}
+            options = {"where": where, "softcap": softcap, "backend": self.backend}
             if rate is not None:
                 is_traced = rate.number is None
                 options["temperature"] = Rate(rate(arrays)) if is_traced else 1 / rate.number
@@ -101,7 +131,8 @@ class RowPass:
             scale=computed(scale, arrays),
             softcap=softcap,
             bias=computed(logits.bias, arrays),
-            with_mean="log_prob_sum" in self.quantities,
+            with_mean=not self.quantities.isdisjoint({"log_prob_sum", "other_sum"}),
+            backend=self.backend,
         )
         terms = jax.tree.map(lambda term: jnp.expand_dims(term, axes), terms)
         results = {"max": terms.max, "log_sum": terms.log_sum}
@@ -110,8 +141,29 @@ class RowPass:
             results["log_prob"] = terms.log_prob
             results["logit"] = with_tangent_of(terms.logit, terms.log_prob + terms.log_sum)
         if terms.mean_log_prob is not None:
-            results["log_prob_sum"] = terms.mean_log_prob * terms.classes
-        return results if where is None else self._filled(results, terms, where, labels)
+            results["mean"] = terms.mean_log_prob
+        if where is not None:
+            results = self._filled(results, terms, where, labels)
+        if "logit" in self.quantities:
+            results["logit"] = self._logit(results, arrays, terms.log_sum)
+        return (
+            results | self._shifted_sum(results, arrays) if "peak" in self.quantities else results
+        )
+
+    def _logit(self, results: dict[str, Array], arrays: Arrays, log_sum: Array) -> Array:
+        """The kernel's gradient for it comes by way of the softmax, which some rows do not have."""
+        gathered = picked(self.logits.entries(), self._columns, *self.logits.axes)(arrays)
+        is_ordinary = jnp.isfinite(log_sum) & results.get("label_is_kept", True)
+        return jnp.where(is_ordinary, results["logit"], gathered)
+
+    def _shifted_sum(self, results: dict[str, Array], arrays: Arrays) -> dict[str, Array]:
+        """The maximum and the sum, as code that returns both has them."""
+        peak, log_sum = results["max"], results["log_sum"]
+        moving = self.logits.entries()(arrays).max(self.logits.axes, keepdims=True)
+        peak = with_tangent_of(jnp.where(jnp.isfinite(log_sum), peak, log_sum), moving)
+        exp_sum = jnp.exp(log_sum)
+        moved = exp_sum - jax.lax.stop_gradient(exp_sum) * peak
+        return {"peak": peak, "exp_sum": with_tangent_of(exp_sum, moved), "frozen_sum": exp_sum}
 
     def _filled(
         self, results: dict[str, Array], terms: Any, where: Array, labels: Any
@@ -142,20 +194,12 @@ class RowPass:
             results = results | {"max": top, "log_sum": joint}
         filled = {"max": results["max"], "log_sum": results["log_sum"], "logsumexp": total}
         if labels is not None:
-            (axis,) = axes
-            is_kept = where if where.shape[axis] == 1 else jnp.take_along_axis(where, labels, axis)
-            filled["label_is_kept"] = jnp.broadcast_to(is_kept, labels.shape)
+            is_kept = jnp.broadcast_to(entry_of_each_row(where, labels, *axes), labels.shape)
+            filled["label_is_kept"] = is_kept
             filled["log_prob"] = jnp.where(is_kept, results["log_prob"] + kept_share, one_share)
-            filled["logit"] = jnp.where(is_kept | self.has_own_mask, results["logit"], fill)
-        if "log_prob_sum" in results:
-            filled["kept_sum"] = jnp.where(
-                kept == 0, 0, results["log_prob_sum"] + kept * kept_share
-            )
-            filled["log_prob_sum"] = filled["kept_sum"] + jnp.where(
-                masked == 0, 0, masked * one_share
-            )
+            filled["logit"] = jnp.where(is_kept, results["logit"], fill)
+        if "mean" in results:
+            kept_mean = jnp.where(kept == 0, 0, kept / self.width * (results["mean"] + kept_share))
+            masked_mean = jnp.where(masked == 0, 0, masked / self.width * one_share)
+            filled |= {"kept_mean": kept_mean, "mean": kept_mean + masked_mean}
         return filled
-
-
-def clipped(labels: Array, width: int) -> Array:
-    return jnp.clip(labels, 0, min(width - 1, jnp.iinfo(labels.dtype).max)).astype(jnp.int32)

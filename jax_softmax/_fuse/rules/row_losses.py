@@ -1,9 +1,9 @@
 """Softmaxes that are only summed or indexed: losses, log-probabilities, entropies, divergences."""
 
-import functools
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,25 +12,26 @@ from jax import Array
 from jax_softmax._backends import choice
 from jax_softmax._fuse.ir import storage
 from jax_softmax._fuse.ir.graph import Value
-from jax_softmax._fuse.ir.terms import Term, narrowest
-from jax_softmax._fuse.match import indices
-from jax_softmax._fuse.match.logits import Logits, candidates, keep
-from jax_softmax._fuse.match.normalisers import Distribution, unstopped
-from jax_softmax._fuse.match.readers import Part, Reader, Rows
+from jax_softmax._fuse.ir.terms import narrowest
+from jax_softmax._fuse.match import indices, normalisers
+from jax_softmax._fuse.match.logits import Logits, candidates
+from jax_softmax._fuse.match.normalisers import Distribution
+from jax_softmax._fuse.match.parts import LOG_PROB, Part, Reader, Rows
 from jax_softmax._fuse.match.readers import find as find_readers
 from jax_softmax._fuse.model import meshes
-from jax_softmax._fuse.model.passes import Reading
-from jax_softmax._fuse.rules import row_losses_cost
+from jax_softmax._fuse.rules import row_losses_cost, row_values
 from jax_softmax._fuse.rules.facts import Facts, Softmaxes
-from jax_softmax._fuse.rules.row_kernels import RowPass, clipped
+from jax_softmax._fuse.rules.guarded import guarded
+from jax_softmax._fuse.rules.row_kernels import DISTRIBUTION_KERNELS, RowPass
 from jax_softmax._fuse.rules.rule import Arrays, Candidate, Refusal, Verdict, attempt, cheapest
 
-_DISTRIBUTION_QUANTITIES = ("entropy", "divergence", "soft_loss")
+# As `explain` lists them.
 _NAMES = {
-    "logit": "label",
-    "log_prob": "label",
-    "log_prob_sum": "smoothing",
+    **dict.fromkeys(("logit", "log_prob"), "label"),
+    **dict.fromkeys(("log_prob_sum", "other_sum"), "smoothing"),
     "soft_loss": "soft targets",
+    "entropy": "entropy",
+    "divergence": "divergence",
 }
 
 
@@ -65,57 +66,57 @@ def families(facts: Facts) -> list[tuple[Softmaxes, list[Reader]]]:
 
 
 def _propose(facts: Facts, members: Softmaxes, readers: Sequence[Reader]) -> Candidate:
+    readers = [*readers, *_returned_steps(facts, members, readers)]
     parts = [part for reader in readers for part in reader.parts]
-    planner = _Planner(parts, facts)
-    passes = {part: planner.pass_for(part) for part in sorted(parts, key=_labels_first)}
-    kernels = planner.passes
-    operands = [term for k in kernels for term in _operands(k)]
-    operands += [term for part in parts for term in _own_operands(part)]
-    inputs = list(dict.fromkeys(value for term in operands for value in term.leaves()))
-    outputs = [reader.value for reader in readers]
+    plan = _Passes(facts, parts, _ways_to_read(facts, parts))
+    read = list(plan.logits.values())
+    guards = [(logits.guard, logits.axes) for logits in read if logits.guard]
+    exact = None
+    if guards:
+        written = {rows: s.guard.as_written if s.guard else s for rows, s in plan.logits.items()}
+        exact = _Passes(facts, parts, written, is_exact=True)
 
-    survivors = storage.Survivors(outputs)
-    read = list(planner.logits.values())
-    shared = list({s.source: s for s in read if survivors.other_gradients(s.source)}.values())
-    # Code that shifts by the maximum before all else keeps its pass for that maximum.
-    # XLA takes the maximum from an argmax's pass too, as for an accuracy.
-    maxima = _count_maxima(inputs) + sum(
-        n.name == "argmax" for n in survivors.readers(read[0].source)
+    terms = [t for way in filter(None, (plan, exact)) for k in way.kernels for t in k.operands]
+    terms += [term for part in parts for term in row_values.operands(part)]
+    inputs = [value for term in terms for value in term.leaves() if value is not LOG_PROB]
+    inputs += [value for reader in readers for _, value in reader.rest]
+    inputs += [reader.gather.inputs[1] for reader in readers if reader.gather]
+    inputs = list(dict.fromkeys(inputs))
+    survivors = storage.Survivors(reader.value for reader in readers)
+    is_spent = len(plan.kernels) == 1 and all(
+        storage.is_temporary(s.source) and not survivors.other_gradients(s.source) for s in read
     )
-    estimate = row_losses_cost.estimate(
-        facts.speeds,
-        [_reading(rows, logits, readers, survivors) for rows, logits in planner.logits.items()],
-        kernels,
-        shared,
-        read[0].x.bytes * maxima,
-    )
-    is_spent = (
-        len(kernels) == 1 and not shared and all(storage.is_temporary(s.source) for s in read)
-    )
+
+    def by(passes: _Passes) -> Any:
+        def rows(operands: Sequence[Any]) -> list[Array]:
+            with jax.numpy_dtype_promotion("standard"), choice.in_place(is_spent):
+                return passes(dict(zip(inputs, operands, strict=True)), readers)
+
+        return rows
 
     def build(arrays: Arrays) -> list[Array]:
-        results = {}
-        for kernel in kernels:
-            with choice.in_place(is_spent), meshes.never_gathering(kernel.logits):
-                results[id(kernel)] = kernel(arrays)
-
-        def value_of(part: Part) -> Array:
-            return _value(part, passes[part], results[id(passes[part])], arrays)
-
-        return [_total(reader, list(map(value_of, reader.parts))) for reader in readers]
+        operands = [arrays[value] for value in inputs]
+        if exact is None:
+            results = by(plan)(operands)
+        else:
+            tests = [test(arrays).all() for guard, _ in guards for test in guard.everywhere]
+            tests += [g.in_each_row(arrays).any(axes).all() for g, axes in guards if g.in_each_row]
+            results = guarded(jnp.stack(tests).all(), by(plan), by(exact), operands)
+        pairs = zip(readers, results, strict=True)
+        return [row_values.keeping_index_checks(reader, rows, arrays) for reader, rows in pairs]
 
     absorbed = [name for logits in read for name in logits.absorbed]
     absorbed += ["cast" for v, n in members.items() if v.dtype != n.distribution.logits.dtype]
-    absorbed += [_NAMES.get(part.quantity, part.quantity) for part in parts]
+    absorbed += [_NAMES[part.quantity] for part in parts if part.quantity in _NAMES]
     return Candidate(
         subjects=facts.subjects(members),
         inputs=inputs,
-        outputs=outputs,
+        outputs=[reader.value for reader in readers],
         build=build,
-        estimate=estimate,
+        estimate=row_losses_cost.estimate(facts.speeds, readers, plan.logits, plan.kernels, inputs),
         interior=[value for value, found in members.items() if found.function != "logsumexp"],
-        kernel=" and ".join(dict.fromkeys(kernel.kernel for kernel in kernels)),
-        absorbed=[name for name in absorbed if name != "logsumexp"],
+        kernel=" and ".join(dict.fromkeys(kernel.kernel for kernel in plan.kernels)),
+        absorbed=absorbed,
     )
 
 
@@ -129,71 +130,122 @@ def _with_logsumexps(members: Softmaxes, readers: Sequence[Reader]) -> list[Read
     return readers
 
 
-def _labels_first(part: Part) -> bool:
-    """A pass is made for a label, and whatever else can then joins it."""
-    return part.labels is None
+def _returned_steps(facts: Facts, members: Softmaxes, readers: Sequence[Reader]) -> list[Reader]:
+    """A maximum and a sum of exponentials that are both returned, as a custom rule's residuals."""
+    result = []
+    for distribution in dict.fromkeys(found.distribution for found in members.values()):
+        rows = Rows(distribution)
+        is_read = any(part.rows == rows for reader in readers for part in reader.parts)
+        for value, total in facts.of(_returned_totals).get(distribution, ()) if is_read else ():
+            quantity = "frozen_sum" if total.is_peak_frozen else "exp_sum"
+            assert total.peak is not None
+            result += [Reader(total.peak, (Part("peak", rows),), rows.shape)]
+            result += [Reader(value, (Part(quantity, rows),), rows.shape)]
+    return list(dict.fromkeys(result))
 
 
-def _count_maxima(inputs: Sequence[Value]) -> int:
-    return sum(unstopped(value)[0].made_by("reduce_max") is not None for value in inputs)
+def _returned_totals(facts: Facts) -> dict[Distribution, list[tuple[Value, normalisers.Total]]]:
+    returned = {normalisers.unstopped(value)[0] for value in facts.graph.outputs}
+    result: dict[Distribution, list[tuple[Value, normalisers.Total]]] = {}
+    if any(value.made_by("reduce_max") for value in returned):
+        for value, total in normalisers.totals(facts.graph, facts.terms).items():
+            if {value, total.peak} <= returned and total.distribution.mask is None:
+                result.setdefault(total.distribution, []).append((value, total))
+    return result
 
 
-class _Planner:
-    """Chooses how to read each distribution, and shares kernels among the parts."""
+def _ways_to_read(facts: Facts, parts: Sequence[Part]) -> dict[Rows, Logits]:
+    quantities: dict[Rows, set[str]] = {}
+    for part in parts:
+        for rows in filter(None, (part.rows, part.other)):
+            quantities.setdefault(rows, set()).add(part.quantity)
+    return {rows: _cheapest(facts, rows, wanted) for rows, wanted in quantities.items()}
 
-    def __init__(self, parts: Sequence[Part], facts: Facts) -> None:
-        self.passes: list[RowPass] = []
-        self.logits: dict[Rows, Logits] = {}
-        self._facts, self._terms = facts, facts.terms
-        self._quantities: dict[Rows, set[str]] = {}
-        for part in parts:
-            for rows in filter(None, (part.rows, part.other)):
-                self._quantities.setdefault(rows, set()).add(part.quantity)
-        for rows, quantities in self._quantities.items():
-            self.logits[rows] = self._cheapest(rows, quantities)
 
-    def pass_for(self, part: Part) -> RowPass:
-        logits, quantity = self.logits[part.rows], part.quantity
-        wanted = RowPass(logits, {quantity}, _width(part.rows))
+def _cheapest(facts: Facts, rows: Rows, quantities: set[str]) -> Logits:
+    found = list(candidates(rows.distribution, facts.terms, rows.views, rows.is_frozen, "rows"))
+    usable = found
+    if not quantities.isdisjoint(DISTRIBUTION_KERNELS):
+        usable = [c for c in usable if c.cap_then_rate() and not c.bias]
+        usable = [c for c in usable if not c.masks or c.fill == -math.inf]
+    if not quantities <= DISTRIBUTION_KERNELS.keys():
+        usable = [c for c in usable if c.scale_then_cap()]
+    if found and not usable:
+        raise Refusal("no kernel for these readers takes this bias, fill or cap")
+    return cheapest(facts, usable, gives_rows=True)
+
+
+class _Passes:
+    """The kernel calls that some parts need. Parts share a call where it gives them all."""
+
+    def __init__(
+        self,
+        facts: Facts,
+        parts: Sequence[Part],
+        logits: dict[Rows, Logits],
+        is_exact: bool = False,
+    ) -> None:
+        self.logits, self.kernels = logits, list[RowPass]()
+        self._terms, self._parts, self._is_exact = facts.terms, parts, is_exact
+        # A call is made for a label, and whatever else can then joins it.
+        in_order = sorted(parts, key=lambda part: part.labels is None)
+        self._kernel_of = {part: self._shared(self._wanted(part)) for part in in_order}
+
+    def __call__(self, arrays: Arrays, readers: Sequence[Reader]) -> list[Array]:
+        results = {}
+        for kernel in self.kernels:
+            with meshes.never_gathering(kernel.logits):
+                results[id(kernel)] = kernel(arrays)
+
+        def value(part: Part) -> Array:
+            kernel = self._kernel_of[part]
+            return row_values.value(part, kernel, results[id(kernel)], arrays)
+
+        return [row_values.total(r, list(map(value, r.parts)), arrays) for r in readers]
+
+    def _wanted(self, part: Part) -> RowPass:
+        logits = self.logits[part.rows]
+        wanted = RowPass(logits, {part.quantity}, part.rows.width)
+        wanted.backend = "xla" if self._is_exact else None
         wanted.has_own_mask = self._has_only_own_mask(part.rows)
-        self._check_masks(part, wanted)
+        _check_masks(part, wanted)
         if part.labels is not None:
             wanted.labels = logits.pull(part.labels.columns)
-            if self._quantities[part.rows] == {"log_prob", "entropy"} and not logits.masks:
-                is_first = not any(known.logits == logits for known in self.passes)
-                wanted.quantities |= {"entropy"} if is_first else set()
+            if part.is_difference and logits.unwritten:
+                wanted.quantities.add("logit")
+            if self._takes_entropy_along(part):
+                wanted.quantities.add("entropy")
         if part.other is not None:
             wanted.other = self.logits[part.other]
             if _all_but_x(wanted.other) != _all_but_x(logits):
                 raise Refusal("the two distributions differ in temperature, mask or layout")
-        if quantity == "soft_loss" and part.targets is not None:
-            if (
-                part.targets.shape != _shape(part.rows)
-                or part.targets.dtype not in choice.KERNEL_DTYPES
-            ):
+        if (targets := part.targets) is not None:
+            if targets.shape != part.rows.shape or targets.dtype not in choice.KERNEL_DTYPES:
                 raise Refusal("the targets are not an array of the logits' shape")
-            wanted.targets, wanted.skips_zero_targets = (
-                logits.pull(narrowest(part.targets)),
-                part.skips_zero_targets,
-            )
-        for known in self.passes:
-            if _can_share(known, wanted):
-                known.quantities |= {quantity}
-                return known
-        self.passes.append(wanted)
+            wanted.targets = logits.pull(narrowest(targets))
+            wanted.skips_zero_targets = part.skips_zero_targets
         return wanted
 
-    def _cheapest(self, rows: Rows, quantities: set[str]) -> Logits:
-        found = list(candidates(rows.distribution, self._terms, rows.views, rows.is_frozen))
-        usable = found
-        if not quantities.isdisjoint(_DISTRIBUTION_QUANTITIES):
-            usable = [c for c in usable if c.cap_then_rate() and not c.bias]
-            usable = [c for c in usable if not c.masks or c.fill == -math.inf]
-        if not quantities <= {*_DISTRIBUTION_QUANTITIES}:
-            usable = [c for c in usable if c.scale_then_cap()]
-        if found and not usable:
-            raise Refusal("no kernel for these readers takes this bias, fill or cap")
-        return cheapest(self._facts, usable, gives_rows=True)
+    def _shared(self, wanted: RowPass) -> RowPass:
+        for known in self.kernels:
+            if _can_share(known, wanted):
+                known.quantities |= wanted.quantities
+                return known
+        self.kernels.append(wanted)
+        return wanted
+
+    def _takes_entropy_along(self, part: Part) -> bool:
+        """That kernel has no logsumexp, which a difference needs if its label is out of range."""
+        logits, own = self.logits[part.rows], [p for p in self._parts if p.rows == part.rows]
+        labels = [p.labels for p in own if p.is_difference and p.labels]
+        needs_logsumexp = any(
+            self._is_exact or not (each.outside == "clip" or each.is_nan_outside) for each in labels
+        )
+        return (
+            {p.quantity for p in own} == {"log_prob", "entropy"}
+            and not (logits.masks or needs_logsumexp)
+            and not any(known.logits == logits for known in self.kernels)
+        )
 
     def _has_only_own_mask(self, rows: Rows) -> bool:
         mask, logits = rows.distribution.mask, self.logits[rows]
@@ -201,19 +253,18 @@ class _Planner:
             return False
         return set(logits.masks) == set(map(logits.pull, indices.conditions(self._terms(mask))))
 
-    def _check_masks(self, part: Part, wanted: RowPass) -> None:
-        """A kernel has one mask, and leaves the entries that it masks out of every sum."""
-        if not wanted.logits.masks:
-            return
-        has_two = part.rows.distribution.mask is not None and not wanted.has_own_mask
-        if has_two and (
-            part.skips_masked or part.quantity in ("logit", "log_prob", "log_prob_sum")
-        ):
-            raise Refusal("its `where` follows another mask, which its readers treat differently")
-        if part.quantity == "soft_loss" and not part.skips_masked:
-            raise Refusal("the targets of masked classes count in this sum")
-        if part.labels is not None and meshes.is_row_sharded(wanted.logits):
-            raise Refusal("the mask at each label would cross devices")
+
+def _check_masks(part: Part, wanted: RowPass) -> None:
+    """A kernel has one mask, and leaves the entries that it masks out of every sum."""
+    logits, skips_masked = wanted.logits, wanted.skips_masked(part)
+    if part.guards and not (skips_masked and {*map(logits.pull, part.guards)} <= {*logits.masks}):
+        raise Refusal("its sum leaves out other entries than its softmax does")
+    has_two = logits.masks and part.rows.distribution.mask is not None and not wanted.has_own_mask
+    is_of_logs = part.quantity in ("log_prob", "log_prob_sum", "other_sum")
+    if has_two and is_of_logs and not part.is_difference:
+        raise Refusal("its `where` follows another mask, which its readers treat differently")
+    if part.quantity == "soft_loss" and not skips_masked:
+        raise Refusal("the targets of masked classes count in this sum")
 
 
 def _can_share(known: RowPass, wanted: RowPass) -> bool:
@@ -227,83 +278,3 @@ def _can_share(known: RowPass, wanted: RowPass) -> bool:
 
 def _all_but_x(logits: Logits) -> tuple[object, ...]:
     return logits.x.shape, logits.axes, logits.views, logits.scale, logits.cap, set(logits.masks)
-
-
-def _shape(rows: Rows) -> tuple[int, ...]:
-    return rows.views[-1].after if rows.views else rows.distribution.logits.shape
-
-
-def _width(rows: Rows) -> int:
-    return math.prod(_shape(rows)[axis] for axis in rows.axes)
-
-
-def _operands(kernel: RowPass) -> Iterator[Term]:
-    for logits in filter(None, (kernel.logits, kernel.other)):
-        yield from (logits.x, *logits.options)
-    yield from filter(None, (kernel.labels, kernel.targets))
-
-
-def _own_operands(part: Part) -> Iterator[Term]:
-    yield from filter(None, (part.weight, part.targets, *part.gates))
-    if part.labels is not None:
-        yield part.labels.columns
-
-
-def _reading(
-    rows: Rows, logits: Logits, readers: Sequence[Reader], survivors: storage.Survivors
-) -> Reading:
-    own = [(r, p) for r in readers for p in r.parts if rows in (p.rows, p.other)]
-    is_gather = [reader.value.made_by("gather") is not None for reader, _ in own]
-    is_lse = [part.quantity == "logsumexp" for _, part in own]
-    gathered = [r.value.dtype.itemsize for (r, _), g in zip(own, is_gather, strict=True) if g]
-    return Reading(
-        logits,
-        entries=math.prod(_shape(rows)),
-        itemsize=max(gathered, default=0),
-        # Another gather would keep the array that this one's gradient is scattered into.
-        is_gathered=bool(gathered)
-        and all(n.name != "gather" for n in survivors.readers(logits.source)),
-        shares_gradient=survivors.other_gradients(logits.source),
-        is_summed=not all(map(operator.or_, is_gather, is_lse)),
-        targets=[part.targets for _, part in own if part.quantity == "soft_loss" and part.targets],
-    )
-
-
-def _value(part: Part, kernel: RowPass, results: Mapping[str, Array], arrays: Arrays) -> Array:
-    """One part, lined up with its reader."""
-    push, name = kernel.logits.push, part.quantity
-    if name == "log_prob_sum" and part.skips_masked and "kept_sum" in results:
-        name = "kept_sum"
-    value = push(results[name])
-    if part.labels is not None:
-        if part.skips_masked and "label_is_kept" in results:
-            value = jnp.where(push(results["label_is_kept"]), value, 0)
-        value = _at_labels(part, value, kernel.width, arrays)
-    if part.weight is not None:
-        value = value * part.weight(arrays).astype(value.dtype)
-    if part.factor != 1:
-        value = value * part.factor
-    return jnp.where(gate(arrays), value, 0) if (gate := keep(part.gates)) else value
-
-
-def _at_labels(part: Part, value: Array, width: int, arrays: Arrays) -> Array:
-    """Applies the class's weight, and what the code does with a label that is out of range."""
-    assert part.labels is not None
-    labels = part.labels.columns(arrays)
-    inside = clipped(labels, width)
-    if part.targets is not None:
-        value = value * jnp.take_along_axis(part.targets(arrays), inside, part.rows.axes[0]).astype(
-            value.dtype
-        )
-    if part.labels.outside == "clip":
-        return value
-    is_inside = (labels >= 0) & (labels <= min(width - 1, jnp.iinfo(labels.dtype).max))
-    is_filled = part.labels.outside == "fill"
-    return jnp.where(
-        is_inside, value, part.labels.fill if is_filled else jax.lax.stop_gradient(value)
-    )
-
-
-def _total(reader: Reader, values: Sequence[Array]) -> Array:
-    total = functools.reduce(operator.add, values)
-    return total.sum(reader.summed) if reader.summed else total

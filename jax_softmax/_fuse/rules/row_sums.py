@@ -137,7 +137,7 @@ def _propose(facts: Facts, formula: Formula) -> Candidate:
         return [arrays[node.inputs[0]].astype(jnp.float32) for node in formula.sums]
 
     def build(arrays: Arrays) -> list[Array]:
-        entries = [logits.entries(arrays) for logits in read]
+        entries = [logits.push(logits.entries()(arrays)) for logits in read]
         normalisers = [_normaliser(logits, arrays) for logits in read]
         totals = _recomputing(summands, axes, is_costly)(
             entries, normalisers, [arrays[v] for v in others]
@@ -181,7 +181,9 @@ def _estimate(
 
 
 def _cheapest(facts: Facts, distribution: Distribution) -> Logits:
-    usable = (c for c in candidates(distribution, facts.terms) if c.scale_then_cap())
+    usable = (
+        c for c in candidates(distribution, facts.terms, gives="log_softmax") if c.scale_then_cap()
+    )
     return cheapest(facts, usable, gives_rows=True)
 
 

@@ -40,7 +40,8 @@ def _propose(facts: Facts, value: Value) -> Candidate | None:
     result, after = _after_cast(value)
     if not storage.must_be_stored(result):
         return None
-    usable = [c for c in candidates(distribution, terms) if not c.is_sliced and c.scale_then_cap()]
+    ways = candidates(distribution, terms, gives=normalised.function)
+    usable = [way for way in ways if not way.is_sliced and way.scale_then_cap()]
     logits = cheapest(facts, usable, gives_rows=False)
     if normalised.clears_empty_rows and set(logits.masks) != _own_masks(
         distribution, logits, terms
