@@ -29,6 +29,8 @@ _FORCED_SCRATCH_WORDS = 64
 # In bytes of all inputs. Along the last axis, no CUDA plan cuts a shorter row into parts.
 SMALLEST_SPLIT_ROW = 16384
 _SMALLEST_PIECE = 1024  # Its summary is then under 1% of its bytes.
+# Even a narrow axis may be sharded over the devices of one host.
+_DEVICES_A_HOST, _NARROWEST_SHARD = 8, 32
 
 _Run = Callable[[Call, Arrays], Arrays]
 
@@ -53,15 +55,14 @@ def run(call: Call, operands: Arrays, placement: Placement) -> Arrays:
 
 
 def may_gather(call: Call, operands: Arrays, placement: Placement) -> bool:
-    """Whether some way to cut the rows over an Auto mesh would make XLA put them together."""
-    if call.waits_for_summary(operands) and not call.splits_rather_than_gathers:
-        return placement.auto_devices > 1
+    """Whether the call takes whole rows, which an Auto mesh could have cut."""
     width = extents(operands[call.op.inputs[0]].shape, call.axes)[1]
-    return not has_piece_for_each(width, placement.auto_devices)
+    return _takes_whole_rows(call, operands) and can_be_cut(width, placement.auto_devices)
 
 
-def has_piece_for_each(width: int, devices: int) -> bool:
-    return _piece_count(width, devices) == devices
+def can_be_cut(width: int, devices: int) -> bool:
+    """XLA shards an axis evenly, so its number of shards divides both arguments."""
+    return math.gcd(width, devices) > 1
 
 
 def describe(call: Call, types: Types, platform: str) -> tuple[str, str]:
@@ -124,8 +125,8 @@ def _in_pieces(call: Call, operands: Arrays, placement: Placement) -> Arrays:
     """
     (axis,) = call.axes
     shape = operands[call.op.inputs[0]].shape
-    count = _piece_count(shape[axis], placement.auto_devices)
-    if count == 1 or (call.waits_for_summary(operands) and not call.splits_rather_than_gathers):
+    count = _piece_count(shape[axis], placement.auto_devices, call.avoids_gathers)
+    if count == 1 or _takes_whole_rows(call, operands):
         return _call(call, operands, placement)
     width = shape[axis] // count
     numbers_shape = [count if at == axis else 1 for at in range(len(shape) + 1)]
@@ -150,12 +151,19 @@ def _within_piece(operands: Arrays, number: jax.Array, width: int) -> Arrays:
     return operands | {n: operands[n] - number * width for n in _POSITIONS if n in operands}
 
 
-def _piece_count(width: Any, devices: int) -> int:
-    """However XLA shards the axis evenly, its number of shards divides both arguments."""
+def _takes_whole_rows(call: Call, operands: Arrays) -> bool:
+    return call.waits_for_summary(operands) and not call.splits_rather_than_gathers
+
+
+def _piece_count(width: Any, devices: int, avoids_gathers: bool) -> int:
+    """As many as the axis could have shards, unless those would be too narrow to be likely."""
     if jax.export.is_symbolic_dim(width):
         return 1
     common = math.gcd(width, devices)
-    most = min(common, width // _SMALLEST_PIECE)
+    most = width // _SMALLEST_PIECE
+    if avoids_gathers:
+        most = max(2 * width // _SMALLEST_PIECE, min(_DEVICES_A_HOST, width // _NARROWEST_SHARD))
+    most = min(most, common)
     return max((count for count in range(1, most + 1) if common % count == 0), default=1)
 
 

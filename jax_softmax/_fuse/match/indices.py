@@ -142,7 +142,7 @@ def _band(mask: Term, axis: int) -> Band | None:
     if len(others) != 1 or mask.shape[axis] == 1:
         return None
     (query,) = others
-    if (data := _constant(mask)) is not None:
+    if (data := constant(mask)) is not None:
         matrix = data.reshape(without_ones(mask.shape))
         is_causal = query < axis and np.array_equal(matrix, np.tri(*matrix.shape, dtype=bool))
         return Band(query, None, 0) if is_causal else None
@@ -190,7 +190,7 @@ def _unchecked_affine(term: Term) -> Affine | None:
         return _affine(args[0])
     if op in ("add", "sub"):
         return _sum(_affine(args[0]), _affine(args[1]), 1 if op == "add" else -1)
-    if op == "select_n" and (choices := _constant(args[0])) is not None:
+    if op == "select_n" and (choices := constant(args[0])) is not None:
         return None if choices.any() else _affine(args[1])
     if op == "select_n" and args[0].op == "lt" and args[0].args[0] == args[1]:
         # Indexing adds the size to a negative index.
@@ -198,7 +198,7 @@ def _unchecked_affine(term: Term) -> Affine | None:
         return (
             form if form is not None and bound == 0 and _extremes(form, args[1])[0] >= 0 else None
         )
-    data = _constant(term) if len(without_ones(term.shape)) == 1 else None
+    data = constant(term) if len(without_ones(term.shape)) == 1 else None
     is_range = data is not None and np.array_equal(data.ravel(), np.arange(term.size))
     return {term.shape.index(term.size): 1} if is_range else None
 
@@ -216,7 +216,7 @@ def _extremes(form: Affine, term: Term) -> tuple[int, int]:
     return start + sum(min(s, 0) for s in spans), start + sum(max(s, 0) for s in spans)
 
 
-def _constant(term: Term) -> Any:
+def constant(term: Term) -> Any:
     """The entries, in order, of a term that is an array closed over by the function."""
     while term.op == "view" and term.what.keeps_order:
         term = term.args[0]

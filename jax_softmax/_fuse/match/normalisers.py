@@ -84,7 +84,10 @@ def _is_reduced_from(value: Value, dtype: np.dtype) -> bool:
     while node := value.made_by(*RESHAPES):
         value = node.inputs[0]
     reduction = value.made_by("reduce_sum", "reduce_max")
-    return reduction is not None and uncast(reduction.inputs[0]).dtype == dtype
+    if reduction is None:
+        return False
+    masked = reduction.inputs[0].made_by("select_n")  # As by its `where`.
+    return uncast(masked.inputs[-1] if masked else reduction.inputs[0]).dtype == dtype
 
 
 def _keeps_order(node: Node) -> bool:

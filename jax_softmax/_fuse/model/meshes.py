@@ -7,11 +7,26 @@ import jax
 from jax.sharding import PartitionSpec
 
 from jax_softmax._backends import choice, native
-from jax_softmax._fuse.ir.graph import Value
+from jax_softmax._fuse.ir.graph import ELEMENTWISE, MARKS, VIEWS, Value
 from jax_softmax._fuse.match.logits import Logits
 
 
-def is_known_whole(logits: Logits) -> bool:
+def may_gather(logits: Logits, gives_rows: bool) -> bool:
+    """A kernel with one result a row never does, since it takes each row in pieces."""
+    can_be_cut = native.can_be_cut(logits.width, _auto_devices(logits.source))
+    return can_be_cut and not gives_rows and not _is_taken_whole(logits)
+
+
+def never_gathering(logits: Logits) -> contextlib.AbstractContextManager[None]:
+    """A mesh that only `jit`'s `in_shardings` name shows first when the program is lowered."""
+    return choice.avoids_gathers(not _is_taken_whole(logits))
+
+
+def _is_taken_whole(logits: Logits) -> bool:
+    return _is_known_whole(logits) or _are_scores(logits.source) or _reach_own_call(logits.source)
+
+
+def _is_known_whole(logits: Logits) -> bool:
     """Whether a sharding constraint keeps each row on one device."""
     x = logits.x
     while x.op == "stop_gradient":
@@ -25,17 +40,21 @@ def is_known_whole(logits: Logits) -> bool:
     return all(axis >= len(spec) or spec[axis] is None for axis in logits.axes)
 
 
-def may_gather(logits: Logits, gives_rows: bool) -> bool:
-    devices = _auto_devices(logits.source)
-    if devices == 1 or is_known_whole(logits):
-        return False
-    # A kernel with one result a row takes a wide row in pieces.
-    return not (gives_rows and native.has_piece_for_each(logits.width, devices))
+def _are_scores(value: Value) -> bool:
+    """Models split attention by batch and head. A vocabulary comes from a product with no batch."""
+    while node := value.made_by(*VIEWS, *MARKS, "convert_element_type"):
+        value = node.inputs[0]
+    product = value.made_by("dot_general")
+    return product is not None and bool(product.params["dimension_numbers"][1][0])
 
 
-def never_gathering(logits: Logits) -> contextlib.AbstractContextManager[None]:
-    """A mesh that only `jit`'s `in_shardings` name shows first when the program is lowered."""
-    return choice.avoids_gathers(not is_known_whole(logits))
+def _reach_own_call(value: Value) -> bool:
+    """Whether the code itself calls our softmax, which would gather just as much."""
+    while not any(call.is_ours for user in value.users for call in user.calls):
+        if (user := value.only_user) is None or user.name not in ELEMENTWISE | VIEWS | MARKS:
+            return False
+        value = user.outputs[0]
+    return True
 
 
 def is_row_sharded(logits: Logits) -> bool:

@@ -30,10 +30,10 @@ KERNELS = {
     "distillation_kl": "kl_divergence",
     "distillation_jsd": "logsumexp",
     "segmentation": "cross_entropy",
-    "causal_attention": "softmax",
-    "sink_attention": "softmax",
-    "t5_attention": "softmax",
-    "alibi_attention": "softmax",
+    "causal_attention": "attention",
+    "sink_attention": "attention",
+    "t5_attention": "attention",
+    "alibi_attention": "attention",
     "sinkhorn": "logsumexp",
     "mixup": None,
     "clip": None,
@@ -47,7 +47,6 @@ TEMPORARIES = {
     "clip": (4, 128),
     "lm_head": (1, 786),
     "distillation_kl": (0, 1002),
-    "t5_attention": (2, 192),
 }
 
 
@@ -63,11 +62,9 @@ def test_each_pipeline_gets_its_kernel(name):
     assert report and kernels == {KERNELS[name]} - {None}, report
 
 
-def test_attention_runs_in_xla_until_it_is_differentiated():
-    function, operands = (
-        fuse(PIPELINES["causal_attention"].function),
-        operands_of("causal_attention"),
-    )
+def test_float32_attention_runs_in_xla_until_it_is_differentiated():
+    function = fuse(PIPELINES["causal_attention"].function)
+    operands = jax.tree.map(lambda a: a.update(dtype="float32"), operands_of("causal_attention"))
     assert not kernels_in(jax.jit(function).lower(*operands))
     assert set(kernels_in(jax.jit(jax.grad(function)).lower(*operands))) == {
         "softmax",
@@ -126,7 +123,7 @@ def test_planning_grows_linearly_with_the_layers():
         jaxpr = jax.make_jaxpr(loss)(params, jax.ShapeDtypeStruct((8, 1025), jnp.int32))
         with cProfile.Profile() as profile:
             plan = make_plan(jaxpr, Surroundings("gpu"))
-        assert sum(finding.kernel == "softmax" for finding in plan.findings) == layers
+        assert sum(finding.kernel == "attention" for finding in plan.findings) == layers
         return sum(entry.callcount for entry in profile.getstats())
 
     _, few, more, most = map(calls, (1, 2, 4, 20))  # The first fills JAX's caches.

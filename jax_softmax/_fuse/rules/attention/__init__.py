@@ -1,0 +1,112 @@
+"""A product, a softmax and a second product become one call of `attention`.
+
+match     describes one attention, from the modules below it
+paths     the two products, and the steps between them
+operands  the queries, keys and values, and the precision that is asked for
+roles     which axes are the batch, the heads, the queries and the keys
+scores    the steps as a scale, a softcap, a bias, masks and dropout
+masks     the options that let the kernel skip tiles; `levels` recognises additive masks
+call      computes it
+cost      what that gains
+"""
+
+import math
+from collections.abc import Iterator
+
+from jax_softmax._backends.attention.plan import DEPTH_STEP
+from jax_softmax._fuse.ir.factors import extent, finest
+from jax_softmax._fuse.match import normalisers
+from jax_softmax._fuse.rules.attention import call, cost
+from jax_softmax._fuse.rules.attention.match import Attention, Matcher, Softmax
+from jax_softmax._fuse.rules.facts import Facts, Subject
+from jax_softmax._fuse.rules.rule import Candidate, Refusal, Verdict, attempt
+
+
+def find(facts: Facts) -> Iterator[Verdict]:
+    if facts.platform != "gpu" or facts.has_tangents:
+        return
+    matcher = Matcher(facts.terms)
+    for subject, softmax in _softmaxes(facts):
+        yield from attempt([subject], _propose, facts, matcher, subject, softmax)
+
+
+def _softmaxes(facts: Facts) -> Iterator[tuple[Subject, Softmax]]:
+    for subject in facts.subjects(facts.softmaxes):
+        if subject.function == "softmax":
+            _, distribution, clears_empty_rows = facts.softmaxes[subject.value][:3]
+            yield subject, Softmax(subject.value, distribution, clears_empty_rows)
+    whole = {found.distribution for found in facts.softmaxes.values()}
+    for value, total in normalisers.totals(facts.graph, facts.terms).items():
+        if total.distribution not in whole:
+            subject = Subject(total.exponentials, "softmax", total.exponentials.shape)
+            yield subject, Softmax(total.exponentials, total.distribution, total=value)
+
+
+def _propose(
+    facts: Facts, matcher: Matcher, subject: Subject, softmax: Softmax
+) -> Candidate | None:
+    """None if the softmax does not lie between two products."""
+    readings = list(matcher.readings(softmax))
+    found = [reading for reading in readings if isinstance(reading, Attention)]
+    if not found:
+        for refusal in readings:
+            assert isinstance(refusal, Refusal)
+            raise refusal
+        return None
+    # A bias may come from a product too, which would make far larger operands.
+    attention = min(found, key=_operand_entries)
+    call.check_sharding(attention)
+    path = attention.path
+    steps = (*path.before, *path.after)
+    return Candidate(
+        subjects=[subject],
+        inputs=attention.inputs,
+        # With a result that is already normalised, the code's own division is by 1.
+        outputs=[path.result.value, *filter(None, [softmax.total])],
+        build=lambda arrays: call.results(attention, arrays, softmax.total),
+        estimate=cost.estimate(_problem(attention), facts.speeds),
+        interior=[path.first.outputs[0], *(step.node.outputs[0] for step in steps), subject.value],
+        kernel="attention",
+        absorbed=list(_absorbed(attention)),
+    )
+
+
+def _operand_entries(attention: Attention) -> int:
+    roles = attention.roles
+    return sum(extent(finest(*own)) for own in (roles.of_query, roles.of_key, roles.of_value))
+
+
+def _problem(attention: Attention) -> cost.Problem:
+    roles, masks = attention.roles, attention.masks
+    depths = extent(roles.depth), extent(roles.value_depth)
+    dropout = [term.shape for term in attention.dropout]
+    shapes = masks.where_shape, dropout and tuple(map(max, zip(*dropout, strict=True)))
+    return cost.Problem(
+        batch=extent(finest(*roles.batch)),
+        queries=extent(roles.queries),
+        keys=extent(roles.keys),
+        heads=extent(roles.heads),
+        key_heads=extent(roles.key_heads),
+        depths=depths,
+        score_bytes=attention.path.first.outputs[0].dtype.itemsize,
+        is_repeated=attention.key.is_repeated,
+        is_copied=attention.key.factors != finest(*roles.of_key)
+        or any(d % DEPTH_STEP for d in depths),
+        band=masks.band,
+        mask_entries=[math.prod(shape) for shape in shapes if shape],
+        bias=masks.bias,
+    )
+
+
+def _absorbed(attention: Attention) -> Iterator[str]:
+    if attention.key.is_repeated or attention.value.is_repeated:
+        yield "repeat"
+    if attention.scale and attention.scale.number != 1:
+        yield "scale"
+    if attention.softcap:
+        yield "softcap"
+    yield from attention.masks.names
+    if attention.sink:
+        yield "sink"
+    if attention.dropout:
+        yield "dropout"

@@ -1,0 +1,163 @@
+"""Describes one whole attention, however it is spelled."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+
+from jax_softmax._backends.attention.plan import DEEPEST, DEPTH_STEP, obstacle
+from jax_softmax._fuse.ir import factors
+from jax_softmax._fuse.ir.factors import Layout
+from jax_softmax._fuse.ir.graph import Value
+from jax_softmax._fuse.ir.terms import Term, Terms, combined, viewed
+from jax_softmax._fuse.ir.views import View
+from jax_softmax._fuse.match import indices
+from jax_softmax._fuse.match.normalisers import Distribution
+from jax_softmax._fuse.rules.attention import levels, masks, operands, paths, roles
+from jax_softmax._fuse.rules.attention.operands import Source
+from jax_softmax._fuse.rules.attention.paths import Path, Step
+from jax_softmax._fuse.rules.attention.scores import Scores, Weights
+from jax_softmax._fuse.rules.rule import Refusal
+
+
+class Softmax(NamedTuple):
+    """Weights. If there is a `total`, the code divides by it only after the second product."""
+
+    weights: Value
+    distribution: Distribution
+    clears_empty_rows: bool = False
+    total: Value | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    """Its terms have the axes of the scores, `[..., H, T, S]`."""
+
+    path: Path
+    query: Source
+    key: Source
+    value: Source
+    roles: roles.Roles
+    scale: Term | None
+    softcap: float | None
+    masks: masks.Masks
+    sink: Term | None
+    dropout: tuple[Term, ...]
+    factor: Term | None  # Of each row of the result.
+
+    @property
+    def inputs(self) -> list[Value]:
+        terms = filter(None, (self.scale, self.sink, self.factor, *self.masks.terms, *self.dropout))
+        leaves = (value for term in terms for value in term.leaves())
+        return list(dict.fromkeys([self.query.value, self.key.value, self.value.value, *leaves]))
+
+
+class Matcher:
+    def __init__(self, terms: Terms) -> None:
+        self._terms = terms
+        self._opened = Terms(opens_floats=True)
+
+    def readings(self, softmax: Softmax) -> Iterator[Attention | Refusal]:
+        """One for each product that could give the scores."""
+        if (later := paths.way_on(softmax.weights)) is None:
+            return
+        logits, column, start = paths.without_sink_column(softmax.distribution)
+        axes = softmax.distribution.axes
+        for first, earlier in paths.ways_back(logits):
+            try:
+                links = paths.without_slice(later, logits, *axes, start) if column else later
+                path = paths.line_up(first, earlier, logits, axes, links)
+                total = softmax.total
+                if path and (not total or paths.divides_result(path, total, self._terms)):
+                    yield self._described(path, softmax, column)
+            except Refusal as refusal:
+                yield refusal
+
+    def _described(self, path: Path, softmax: Softmax, column: Value | None) -> Attention:
+        query, key = (operands.source_of(o, self._terms, True) for o in (path.query, path.key))
+        value = operands.source_of(path.value, self._terms, False)
+        operands.check_precision(path, query, key, value)
+        _check_kernel(path, query)
+        own_mask, own_sink = softmax.distribution.mask, softmax.distribution.sink
+        if column and (own_mask or own_sink):
+            raise Refusal("a sink's column meets the softmax's own `where`", softmax.weights.node)
+
+        of_logits = path.logits.layout
+        mask, sink = (
+            array and self._terms.of_operand(array, len(of_logits))
+            for array in (own_mask, column or own_sink)
+        )
+        others = {step: self._operands_of(step) for step in (*path.before, *path.after)}
+        placed = [(term, step.layout) for step, own in others.items() for term in own]
+        placed += [(mask, of_logits)] if mask else []
+        assigned = roles.assign(path, query, key, value, placed, sink and (sink, of_logits))
+
+        def lined_up(term: Term, layout: Layout) -> Term:
+            return factors.regrouped(term, layout, assigned.of_scores)
+
+        shape = tuple(map(factors.extent, assigned.of_scores))
+        scores, weights = Scores(len(shape)), Weights()
+        for op, scalar in (*query.scalings, *key.scalings):
+            as_scores = View("reshape", scalar.shape, (1,) * len(shape))
+            scores.multiply(op, viewed(scalar, as_scores), path.first)
+        for step in path.before:
+            scores.then(step.node, step.position, [lined_up(t, step.layout) for t in others[step]])
+        if mask and softmax.weights.node:
+            conditions = tuple(indices.conditions(lined_up(mask, of_logits)))
+            scores.select(conditions, -math.inf, softmax.weights.node)
+            weights.conditions += conditions if softmax.clears_empty_rows else ()
+        for step in path.after:
+            weights.then(step.node, step.position, [lined_up(t, step.layout) for t in others[step]])
+
+        settled, dropout = masks.settle(scores, weights.conditions, bool(sink), shape)
+        scale, softcap = _scale_then_cap(scores, path)
+        sink = sink and lined_up(sink, of_logits)
+        return Attention(
+            path,
+            query,
+            key,
+            value,
+            assigned,
+            scale,
+            softcap,
+            settled,
+            sink,
+            dropout,
+            weights.factor,
+        )
+
+    def _operands_of(self, step: Step) -> list[Term]:
+        """Float arithmetic is looked into only where it hides a mask."""
+        rank = len(step.layout)
+        if step.node.name not in ("add", "sub", "mul", "div", "select_n"):
+            return []
+        closed = [self._terms.of_operand(value, rank) for value in step.others]
+        if step.node.name == "select_n":
+            return closed
+        opened = self._opened.of_operand(*step.others, rank)
+        return [opened] if levels.holds_a_flag(opened) else closed
+
+
+def _check_kernel(path: Path, query: Source) -> None:
+    if max(map(factors.extent, (path.depth, path.value_depth))) > DEEPEST:
+        raise Refusal(f"the kernels take a depth of up to {DEEPEST}", path.first)
+    padded = jax.core.ShapedArray((DEPTH_STEP,), query.value.dtype)
+    if reason := obstacle({"query": padded, "value": padded}, "cuda"):
+        raise Refusal(reason)
+
+
+def _scale_then_cap(scores: Scores, path: Path) -> tuple[Term | None, float | None]:
+    scale, softcap = scores.scale, None
+    if scores.cap:
+        softcap = scores.cap.number
+        if softcap is None or not 2.0**-60 < softcap < 2.0**60:
+            tanh = next(step.node for step in path.before if step.node.name == "tanh")
+            raise Refusal("the softcap is no positive constant", tanh)
+        scale = combined("mul", scale, scores.cap)
+    if scale and scale.size > 1 and path.first.outputs[0].dtype.itemsize > 2:
+        # It would go into the queries, and be rounded with them.
+        cure = "scale the queries in 16 bits"
+        raise Refusal("float32 scores have a scale for each head or row", path.first, cure)
+    return scale, softcap

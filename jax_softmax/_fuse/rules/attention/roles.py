@@ -1,0 +1,102 @@
+"""Gives each factor of the scores its place among the axes that `attention` takes.
+
+Several choices are right. The best one expands no mask, and neither copies nor repeats the keys.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jax_softmax._fuse.ir.factors import Factor, Factors, Layout, extent, finest, varying
+from jax_softmax._fuse.ir.terms import BOOL, Term
+from jax_softmax._fuse.rules.attention.operands import Source
+from jax_softmax._fuse.rules.attention.paths import Path
+
+# Up to this many rows that share their keys are as well taken for a group of heads.
+_FEW = 32
+
+
+class Roles(NamedTuple):
+    batch: Layout
+    queries: Factors
+    key_heads: Factors
+    group: Factors  # The heads that share one key head.
+    keys: Factors
+    depth: Factors
+    value_depth: Factors
+
+    @property
+    def heads(self) -> Factors:
+        return (*self.key_heads, *self.group)
+
+    @property
+    def of_query(self) -> Layout:
+        return (*self.batch, self.queries, self.heads, self.depth)
+
+    @property
+    def of_key(self) -> Layout:
+        return (*self.batch, self.keys, self.key_heads, self.depth)
+
+    @property
+    def of_value(self) -> Layout:
+        return (*self.batch, self.keys, self.key_heads, self.value_depth)
+
+    @property
+    def of_scores(self) -> Layout:
+        return (*self.batch, self.heads, self.queries, self.keys)
+
+    @property
+    def of_result(self) -> Layout:
+        return (*self.batch, self.queries, self.heads, self.value_depth)
+
+
+def assign(
+    path: Path,
+    query: Source,
+    key: Source,
+    value: Source,
+    options: Sequence[tuple[Term, Layout]],
+    sink: tuple[Term, Layout] | None,
+) -> Roles:
+    """`options` are the masks, biases and scales of the steps between the products."""
+    found = [varying(*option) for option in options]
+    # Following one term may split the factors of another.
+    by_head = set(finest(varying(*sink))) if sink else set()
+    dependences = [set(finest(own)) for own in found]
+    flags = (own for own, (term, _) in zip(dependences, options, strict=True) if term.dtype == BOOL)
+    masked = set[Factor]().union(*flags)
+
+    def badness(roles: Roles) -> tuple[int, bool, int]:
+        entries = extent(finest(*roles.of_key)) + extent(finest(*roles.of_value))
+        for own in dependences:
+            entries += extent(finest(*(axis for axis in roles.of_scores if own & set(axis))))
+        count = extent(roles.queries)
+        return entries, masked.isdisjoint(roles.queries), -count if count > _FEW else count
+
+    choices = _choices(path, query, key, value)
+    return min((roles for roles in choices if by_head.isdisjoint(roles.queries)), key=badness)
+
+
+def _choices(path: Path, query: Source, key: Source, value: Source) -> Iterator[Roles]:
+    depth, value_depth, keys = finest(path.depth), finest(path.value_depth), finest(path.keys)
+    in_order = dict.fromkeys((*query.factors, *key.factors, *finest(*path.logits.layout)))
+    keys = tuple(factor for factor in in_order if factor in keys)
+    rows = [factor for factor in in_order if factor not in (*keys, *depth)]
+    shared = [factor for factor in rows if factor not in (*key.factors, *value.factors)]
+
+    # A key head that is slower in memory than the keys is a batch axis, which spares a transpose.
+    inner = [
+        factor
+        for source in (key, value)
+        for factor in itertools.dropwhile(lambda factor: factor not in keys, source.factors)
+    ]
+    heads = tuple(factor for factor in rows if factor in inner)
+    orders = rows, [factor for factor in finest(*path.logits.layout) if factor not in keys]
+    ends = itertools.combinations(range(len(rows) + 1), 2)
+    runs = (order[start:stop] for start, stop in ends for order in orders)
+    for queries in ([], *(run for run in runs if set(run) <= set(shared))):
+        rest = [factor for factor in shared if factor not in queries]
+        for count, start in itertools.product(range(len(heads) + 1), range(len(rest) + 1)):
+            key_heads, group = heads[count:], tuple(rest[start:])
+            batch = tuple((f,) for f in rows if f not in (*queries, *key_heads, *group))
+            yield Roles(batch, tuple(queries), key_heads, group, keys, depth, value_depth)
