@@ -11,6 +11,7 @@ from jax_softmax._api.distributions import entropy, kl_divergence, log_prob, sof
 from jax_softmax._api.explain import explain
 from jax_softmax._api.into import softmax_into
 from jax_softmax._api.linear_cross_entropy import linear_cross_entropy
+from jax_softmax._api.linear_log_prob import linear_log_prob
 from jax_softmax._api.logsumexp import logsumexp
 from jax_softmax._api.merge import merge_attention, splitk_reduce
 from jax_softmax._api.sample import filter_logits, sample
@@ -31,6 +32,7 @@ __all__ = [
     "fuse",
     "kl_divergence",
     "linear_cross_entropy",
+    "linear_log_prob",
     "log_prob",
     "log_softmax",
     "logsumexp",

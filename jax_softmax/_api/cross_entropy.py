@@ -11,12 +11,12 @@ from jax.typing import ArrayLike
 
 from jax_softmax._api import arguments, typed
 from jax_softmax._api.arguments import Axis, AxisName
-from jax_softmax._api.labels import host_labels, labelled, nan_unless, one_or_nan
+from jax_softmax._api.labels import host_labels, labelled, nan_unless
 from jax_softmax._backends.call import Setting
 from jax_softmax._backends.choice import arithmetic_dtype, requested_backend
 from jax_softmax._backends.mesh import shard_together, vary_over
 from jax_softmax._ops.loss import FINISH, LogTerms, LogTermsFunction, Loss
-from jax_softmax._ops.operands import both, only
+from jax_softmax._ops.operands import both, one_or_nan, only
 from jax_softmax._primitive.products import product, weighed
 
 

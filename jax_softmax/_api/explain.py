@@ -14,12 +14,13 @@ from jax_softmax._api.attention import attention
 from jax_softmax._api.cross_entropy import cross_entropy
 from jax_softmax._api.distributions import entropy, kl_divergence, log_prob, soft_cross_entropy
 from jax_softmax._api.linear_cross_entropy import linear_cross_entropy
-from jax_softmax._api.linear_cross_entropy.products import Products, logits_dtype
+from jax_softmax._api.linear_log_prob import linear_log_prob
 from jax_softmax._api.logsumexp import logsumexp
 from jax_softmax._api.merge import merge_attention, splitk_reduce
 from jax_softmax._api.sample import filter_logits, sample
 from jax_softmax._api.softmax import log_softmax, softmax
 from jax_softmax._backends import choice
+from jax_softmax._ops.linear.products import Products
 from jax_softmax._primitive.kernel import kernel_p
 
 _ROW_FUNCTIONS = (
@@ -32,6 +33,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
         *_ROW_FUNCTIONS,
         attention,
         linear_cross_entropy,
+        linear_log_prob,
         splitk_reduce,
         merge_attention,
         filter_logits,
@@ -72,7 +74,7 @@ def explain(x: Any, axis: Axis = -1, **options: Any) -> Explanation:
     function = _FUNCTIONS[name]
     if function in _ROW_FUNCTIONS:
         options["axis"] = axis
-    if function in (cross_entropy, log_prob, linear_cross_entropy):
+    if function in (cross_entropy, log_prob, linear_cross_entropy, linear_log_prob):
         options.setdefault("labels", 0)
     if function in (kl_divergence, soft_cross_entropy):
         options.setdefault("q_logits" if function is kl_divergence else "targets", x)
@@ -85,7 +87,7 @@ def explain(x: Any, axis: Axis = -1, **options: Any) -> Explanation:
     kernel = call.params["kernel"]
     types: Any = dict(zip(call.params["names"], (var.aval for var in call.invars), strict=True))
     if isinstance(kernel, Products):
-        return _of_a_chunk(kernel, types, options.get("backend"))
+        return _of_a_chunk(kernel, types, name.removeprefix("linear_"), options)
     dtypes = [aval.dtype for aval in (*types.values(), *traced.out_avals)]
     chosen = choice.choose(kernel.backend, _platform_of(x), dtypes)
     reasons = [chosen.reason]
@@ -98,12 +100,13 @@ def explain(x: Any, axis: Axis = -1, **options: Any) -> Explanation:
     return Explanation(chosen.backend, schedule, " ".join([*reasons, reason]))
 
 
-def _of_a_chunk(kernel: Products, types: dict[str, Any], backend: str | None) -> Explanation:
+def _of_a_chunk(
+    kernel: Products, types: dict[str, Any], function: str, options: dict[str, Any]
+) -> Explanation:
     plan = kernel.plan(types, types["labels"].shape[0])
-    logits = jax.ShapeDtypeStruct((plan.size, types["kernel"].shape[1]), logits_dtype(types))
-    loss = explain(
-        logits, function="cross_entropy", softcap=kernel.options.softcap, backend=backend
-    )
+    shape, dtype = (plan.size, types["kernel"].shape[1]), kernel.head.logits_dtype(types)
+    own = {name: options.get(name) for name in ("softcap", "backend")}
+    loss = explain(jax.ShapeDtypeStruct(shape, dtype), function=function, **own)
     reason = f"The tokens go {plan.size} at a time, in {plan.number} chunks. {loss.reason}"
     return dataclasses.replace(loss, reason=reason)
 

@@ -13,6 +13,7 @@ from jax_softmax._backends.axes import MergedAxes, without
 from jax_softmax._backends.call import Options
 from jax_softmax._backends.choice import arithmetic_dtype
 from jax_softmax._ops.label_mask import mask_at_labels
+from jax_softmax._ops.operands import one_or_nan
 from jax_softmax._primitive.products import product
 
 _IGNORED = -INDEX_LIMIT - 1
@@ -104,9 +105,3 @@ def labelled(
 def nan_unless(is_valid: jax.Array, result: jax.Array) -> jax.Array:
     """The NaN shows in the row's gradient too, unless its cotangent is 0."""
     return product(result, one_or_nan(is_valid, result.dtype))
-
-
-def one_or_nan(is_valid: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """Chosen by its bits: a float constant would trip debug_nans, and XLA folds 0 / 0 away."""
-    one, nan = np.array([1, np.nan], np.float32).view(np.int32)
-    return jax.lax.bitcast_convert_type(jnp.where(is_valid, one, nan), jnp.float32).astype(dtype)

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jax_softmax._backends.call import Options, Setting
@@ -145,6 +146,12 @@ def only(condition: Array | None, entries: Array, otherwise: Array | float | boo
 
 def finite_or_zero(entries: Array) -> Array:
     return jnp.where(jnp.isfinite(entries), entries, 0)
+
+
+def one_or_nan(is_valid: Array, dtype: jnp.dtype) -> Array:
+    """Chosen by its bits: a float constant would trip debug_nans, and XLA folds 0 / 0 away."""
+    one, nan = np.array([1, np.nan], np.float32).view(np.int32)
+    return jax.lax.bitcast_convert_type(jnp.where(is_valid, one, nan), jnp.float32).astype(dtype)
 
 
 def times(entries: Array, factor: Array | None) -> Array:

@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from jax_softmax._api.linear_cross_entropy import chunks
+from jax_softmax._ops.linear import chunks
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""linear_cross_entropy's temporaries at a real model's size, compiled for an H100."""
+"""The linear functions' temporaries at a real model's size, compiled for an H100."""
 
 import re
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jax_softmax import linear_cross_entropy
+from jax_softmax import linear_cross_entropy, linear_log_prob
 from support.h100 import compile_for_h100
 
 pytest.importorskip("jax_cuda13_plugin", reason="compiling for an H100 needs JAX's CUDA 13 plugin")
@@ -15,9 +15,14 @@ FEATURES, CLASSES = 2304, 256000
 FLOAT32_SUM, CHUNK = 4 * FEATURES * CLASSES, 1.1e9
 
 
-def compiled(tokens, wanted, tied=False):
+def policy_loss(*arrays, **options):
+    log_p, entropy = linear_log_prob(*arrays, temperature=0.7, return_entropy=True, **options)
+    return (jnp.exp(log_p) + entropy).mean()
+
+
+def compiled(tokens, wanted, tied=False, function=linear_cross_entropy):
     def loss(hidden, weights, labels):
-        return linear_cross_entropy(hidden, weights.T if tied else weights, labels, backend="cuda")
+        return function(hidden, weights.T if tied else weights, labels, backend="cuda")
 
     return compile_for_h100(
         jax.value_and_grad(loss, wanted),
@@ -27,9 +32,16 @@ def compiled(tokens, wanted, tied=False):
     )
 
 
-@pytest.mark.parametrize(("tokens", "tied"), [(5000, True), (20 * 8192, False)])
-def test_one_chunk_is_held_beside_the_float32_sum(tokens, tied):
-    program = compiled(tokens, (0, 1), tied)
+@pytest.mark.parametrize(
+    ("tokens", "tied", "function"),
+    [
+        (5000, True, linear_cross_entropy),
+        (20 * 8192, False, linear_cross_entropy),
+        (5000, True, policy_loss),
+    ],
+)
+def test_one_chunk_is_held_beside_the_float32_sum(tokens, tied, function):
+    program = compiled(tokens, (0, 1), tied, function)
     assert program.memory_analysis().temp_size_in_bytes <= FLOAT32_SUM + CHUNK
 
 

@@ -1,4 +1,4 @@
-"""linear_cross_entropy on four CPU devices: its values, and what crosses between them."""
+"""The linear functions on four CPU devices: their values, and what crosses between them."""
 
 import math
 import re
@@ -12,6 +12,7 @@ from two_steps import (
     IGNORED,
     assert_matches,
     inputs,
+    pair_for,
     spare,
     two_steps,
     with_gradients,
@@ -74,7 +75,7 @@ def run_and_read(function, mesh, layout, reduction):
     placed = place(arrays, mesh, layout)
     step = with_gradients(function, reduction=reduction, **OPTIONS)
     compiled = jax.jit(step).lower(*placed).compile()
-    exact = with_gradients(two_steps, reduction=reduction, **OPTIONS)
+    exact = with_gradients(pair_for(reduction)[1], reduction=reduction, **OPTIONS)
     assert_matches(compiled(*placed), in_float64(exact, *arrays))
 
     text = compiled.as_text()
@@ -96,13 +97,15 @@ def run_and_read(function, mesh, layout, reduction):
     [
         ("tokens and classes", "none"),
         ("tokens and a sharded kernel", "mean"),
+        ("tokens and classes", "policy"),
         *(spare(name, "sum") for name in LAYOUTS),
+        *(spare(name, "policy") for name in LAYOUTS if name != "tokens and classes"),
     ],
 )
 def test_on_a_mesh(kind, layout, reduction):
     mesh = make_mesh(kind)
     with jax.set_mesh(mesh):
-        run_and_read(linear_cross_entropy, mesh, LAYOUTS[layout], reduction)
+        run_and_read(pair_for(reduction)[0], mesh, LAYOUTS[layout], reduction)
 
 
 @pytest.mark.usefixtures("unrolled")
@@ -126,20 +129,27 @@ def test_tokens_that_fit_one_chunk_stay_on_their_devices():
 
 @pytest.mark.parametrize(
     ("reduction", "check_vma"),
-    [("sum", True), ("none", False), spare("sum", False), spare("none", True)],
+    [
+        ("sum", True),
+        ("none", False),
+        ("policy", False),
+        spare("sum", False),
+        spare("none", True),
+        spare("policy", True),
+    ],
 )
 def test_under_shard_map(reduction, check_vma):
     mesh, layout = make_mesh(AxisType.Explicit), LAYOUTS["tokens and classes"]
 
     def sharded(labels, hidden, kernel, bias, weights, **options):
         def local(floats, labels):
-            loss = linear_cross_entropy(labels=labels, **floats, **options, axis_name="y")
-            return loss if reduction == "none" else jax.lax.psum(loss, "x")
+            loss = pair_for(reduction)[0](labels=labels, **floats, **options, axis_name="y")
+            return jax.lax.psum(loss, "x") if reduction == "sum" else loss
 
         return jax.shard_map(
             local,
             in_specs=specs_of(*layout),
-            out_specs=jax.P("x") if reduction == "none" else jax.P(),
+            out_specs=jax.P() if reduction == "sum" else jax.P("x"),
             check_vma=check_vma,
         )({"hidden": hidden, "kernel": kernel, "bias": bias, "weights": weights}, labels)
 
@@ -147,17 +157,42 @@ def test_under_shard_map(reduction, check_vma):
         run_and_read(sharded, mesh, layout, reduction)
 
 
+@pytest.mark.parametrize("check_vma", [False, spare(True)])
+def test_learned_options_under_shard_map(check_vma):
+    floats, labels = inputs()
+    floats |= {
+        "label_smoothing": np.float32(0.2),
+        "z_loss": np.float32(0.1),
+        "scale": np.float32(0.8),
+    }
+    specs = dict.fromkeys(floats, jax.P()) | {"kernel": jax.P(None, "y"), "bias": jax.P("y")}
+    options = {"ignore_index": IGNORED, "chunk_size": CHUNK}
+
+    def sharded(labels, **floats):
+        def local(floats):
+            return linear_cross_entropy(labels=labels, **floats, **options, axis_name="y")
+
+        mesh = make_mesh(AxisType.Auto)
+        return jax.shard_map(
+            local, mesh=mesh, in_specs=(specs,), out_specs=jax.P(), check_vma=check_vma
+        )(floats)
+
+    expected = in_float64(with_gradients(two_steps, **options), floats, labels)
+    assert_matches(jax.jit(with_gradients(sharded))(floats, labels), expected)
+
+
 @pytest.mark.exhaustive
-def test_classes_along_a_named_axis_of_vmap():
+@pytest.mark.parametrize("reduction", ["mean", "policy"])
+def test_classes_along_a_named_axis_of_vmap(reduction):
+    ours, exact = pair_for(reduction)
+
     def split(labels, kernel, bias, **rest):
         def local(kernel, bias):
-            return linear_cross_entropy(
-                labels=labels, kernel=kernel, bias=bias, axis_name="i", **rest
-            )
+            return ours(labels=labels, kernel=kernel, bias=bias, axis_name="i", **rest)
 
         halves = kernel.reshape(FEATURES, 2, -1), bias.reshape(2, -1)
         return jax.vmap(local, (1, 0), None, axis_name="i")(*halves)
 
     arrays = inputs()
-    expected = in_float64(with_gradients(two_steps, **OPTIONS), *arrays)
+    expected = in_float64(with_gradients(exact, **OPTIONS), *arrays)
     assert_matches(jax.jit(with_gradients(split, **OPTIONS))(*arrays), expected)

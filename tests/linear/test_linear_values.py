@@ -12,13 +12,14 @@ from two_steps import (
     IGNORED,
     assert_matches,
     inputs,
+    pair_for,
     spare,
     two_steps,
     with_gradients,
 )
 
 from jax_softmax import cross_entropy, explain, linear_cross_entropy
-from jax_softmax._api.linear_cross_entropy import chunks
+from jax_softmax._ops.linear import chunks
 from support import assert_close, assert_gradient_close, random_values, run_on
 from support.compiler import in_float64
 
@@ -128,6 +129,32 @@ def test_narrow_types_match_cross_entropy_of_the_product(backend, dtypes, loss_s
     assert_matches(actual, expected)
 
 
+@pytest.mark.parametrize("narrow", ["hidden", "kernel", "bias"])
+def test_a_loss_scale_reaches_any_one_operand_in_float16(backend, narrow):
+    """The weights are those of a mean over 2**24 tokens."""
+    floats, labels = inputs()
+    floats[narrow], floats["weights"] = np.float16(floats[narrow]), floats["weights"] / 2**24
+
+    def scaled(function):
+        options = {"ignore_index": IGNORED, "reduction": "sum", "backend": backend}
+        return jax.value_and_grad(lambda x: 2.0**24 * function(labels=labels, **x, **options))
+
+    actual = run_on(backend, scaled(linear_cross_entropy), floats)
+    assert_matches(actual, in_float64(scaled(two_steps), floats))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_cotangent_of_zero_gives_zeros_whatever_the_loss(backend, reduction):
+    floats, labels = inputs()
+    floats["scale"], floats["hidden"][1, 0], labels[0, 0] = np.float32(2), np.nan, CLASSES
+
+    def masked(floats):
+        loss = linear_cross_entropy(labels=labels, **floats, reduction=reduction, backend=backend)
+        return jnp.where(jnp.isnan(loss).any(), 0, loss.sum())
+
+    assert not any(np.any(x) for x in run_on(backend, jax.grad(masked), floats).values())
+
+
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_a_token_that_does_not_count_may_hold_anything(backend, reduction):
     floats, labels = inputs((14,))
@@ -194,6 +221,12 @@ TRANSFORMS = {
         spare("grad of vmap under remat", "none"),
         spare("reverse over reverse", "mean"),
         spare("reverse over reverse", "none"),
+        ("forward over reverse", "policy"),
+        ("grad of vmap under remat", "policy"),
+        *(
+            spare(name, "policy")
+            for name in ("forward mode", "vmap of grad", "reverse over reverse")
+        ),
     ],
 )
 def test_transformations(backend, name, reduction):
@@ -205,13 +238,45 @@ def test_transformations(backend, name, reduction):
             TRANSFORMS[name], lambda x: function(labels=labels, **x, **options)
         )
 
-    actual = run_on(backend, transformed(linear_cross_entropy), floats)
-    jax.tree.map(assert_gradient_close, actual, in_float64(transformed(two_steps), floats))
+    ours, exact = map(transformed, pair_for(reduction))
+    jax.tree.map(assert_gradient_close, run_on(backend, ours, floats), in_float64(exact, floats))
 
 
-def test_export_with_any_number_of_tokens(backend):
-    options = {"ignore_index": IGNORED, "chunk_size": 4, "backend": backend}
-    step = jax.value_and_grad(functools.partial(linear_cross_entropy, **options), (0, 1))
+@pytest.mark.parametrize(
+    ("name", "reduction"),
+    [
+        ("forward over reverse", "mean"),
+        ("reverse over reverse", "none"),
+        spare("forward over reverse", "none"),
+        spare("reverse over reverse", "mean"),
+    ],
+)
+def test_a_token_that_does_not_count_spoils_no_hessian_product(backend, name, reduction):
+    floats, labels = inputs((7,))
+    options = {"reduction": reduction, "ignore_index": IGNORED, "chunk_size": 4, "backend": backend}
+    counts = ~np.isin(np.arange(7), [2, 3])
+
+    def product(function, floats, labels):
+        def loss(x):
+            if reduction == "mean":  # By a weight of 0, and otherwise by a mask afterwards.
+                return function(labels=labels, **x | {"weights": x["weights"] * counts}, **options)
+            return jnp.where(counts, function(labels=labels, **x | {"weights": 1.0}, **options), 0)
+
+        return TRANSFORMS[name](loss, floats)
+
+    expected = in_float64(functools.partial(product, two_steps), floats, labels)
+    floats["hidden"][1:3], labels[3] = np.nan, CLASSES
+    actual = run_on(backend, functools.partial(product, linear_cross_entropy), floats, labels)
+    jax.tree.map(assert_gradient_close, actual, expected)
+
+
+@pytest.mark.parametrize("reduction", ["mean", spare("policy")])
+def test_export_with_any_number_of_tokens(backend, reduction):
+    def with_total(function):
+        options = {"ignore_index": IGNORED, "chunk_size": 4, "backend": backend}
+        return jax.value_and_grad(lambda *arrays: function(*arrays, **options).sum(), (0, 1))
+
+    step, exact = map(with_total, pair_for(reduction))
     floats, labels = inputs((11,))
     arrays = floats["hidden"], floats["kernel"], labels
     exported = jax.export.export(
@@ -219,7 +284,6 @@ def test_export_with_any_number_of_tokens(backend):
         platforms=[backend],
         disabled_checks=[jax.export.DisabledSafetyCheck.custom_call("jax_softmax_rows_v1")],
     )(*jax.export.symbolic_args_specs(arrays, ("t, _", "_, _", "t")))
-    exact = jax.value_and_grad(functools.partial(two_steps, **options), (0, 1))
     for tokens in 3, 11:
         some = arrays[0][:tokens], arrays[1], labels[:tokens]
         assert_matches(exported.call(*some), in_float64(exact, *some))
@@ -250,13 +314,16 @@ def test_precision_reaches_every_product():
     floats, labels = inputs()
     step = with_gradients(linear_cross_entropy, precision=jax.lax.Precision.HIGH)
     text = jax.jit(step).lower(floats, labels).as_text()
-    assert re.findall(r"dot_general.*precision = \[(\w+)", text) == ["HIGH"] * 3
+    in_a_context = jax.default_matmul_precision("high")(with_gradients(linear_cross_entropy))
+    for program in text, jax.jit(in_a_context).lower(floats, labels).as_text():
+        assert re.findall(r"dot_general.*precision = \[(\w+)", program) == ["HIGH"] * 3
 
 
-def test_explain_gives_the_chunks_and_their_backend(backend):
+@pytest.mark.parametrize("function", ["linear_cross_entropy", "linear_log_prob"])
+def test_explain_gives_the_chunks_and_their_backend(backend, function):
     shapes = (10000, 64), (64, 256000)
     hidden, kernel = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
-    found = explain(hidden, function="linear_cross_entropy", kernel=kernel)
+    found = explain(hidden, function=function, kernel=kernel)
     assert found.backend == backend
     assert "2048 at a time, in 5 chunks" in found.reason
 

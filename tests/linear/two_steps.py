@@ -1,10 +1,11 @@
-"""linear_cross_entropy's meaning in float64, from all the logits, and inputs to try it on."""
+"""The linear functions' meaning in float64, from all the logits, and inputs to try them on."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax_softmax import linear_cross_entropy, linear_log_prob
 from support import assert_close, assert_gradient_close, random_values
 
 FEATURES, CLASSES, IGNORED = 6, 44, -100
@@ -50,6 +51,37 @@ def two_steps(
     if reduction == "none":
         return weights * losses
     return (weights * losses).sum() / (jnp.abs(weights).sum() if reduction == "mean" else 1)
+
+
+def policy_loss(hidden, kernel, labels, weights=1.0, **options):
+    """linear_log_prob and its entropy with the arguments of the loss, so that they share its tests.
+
+    `weights` gives each token's temperature.
+    """
+    own = {n: x for n, x in options.items() if n in ("bias", "chunk_size", "axis_name", "backend")}
+    log_p, entropy = linear_log_prob(
+        hidden,
+        kernel,
+        labels,
+        temperature=0.5 + weights**2,
+        softcap=6.0,
+        return_entropy=True,
+        **own,
+    )
+    return jnp.where(labels == IGNORED, 0, -log_p) - 0.3 * entropy
+
+
+def policy_loss_in_two_steps(hidden, kernel, labels, weights=1.0, bias=0.0, **_):
+    temperature = jnp.asarray(0.5 + weights**2)[..., None]
+    log_p = jax.nn.log_softmax(6 * jnp.tanh((hidden @ kernel + bias) / 6) / temperature)
+    return ((0.3 * jnp.exp(log_p) - jax.nn.one_hot(labels, log_p.shape[-1])) * log_p).sum(-1)
+
+
+def pair_for(reduction):
+    """Our function and its definition. The "policy" has one result a token, as "none" has."""
+    if reduction == "policy":
+        return policy_loss, policy_loss_in_two_steps
+    return linear_cross_entropy, two_steps
 
 
 def with_gradients(function, **options):
