@@ -31,7 +31,7 @@ _TRUE_RULES = {"_softmax": "jax", "_logsumexp_impl": "jax", "weighted_logsoftmax
 _MOST_EQUATIONS_REPEATED = 40
 
 
-@dataclasses.dataclass(eq=False, slots=True)
+@dataclasses.dataclass(eq=False, slots=True, repr=False)
 class Value:
     aval: Any
     node: "Node | None" = None
@@ -58,7 +58,7 @@ class Value:
         return self.node if self.node is not None and self.node.name in names else None
 
 
-@dataclasses.dataclass(eq=False, slots=True)
+@dataclasses.dataclass(eq=False, slots=True, repr=False)
 class Node:
     """An equation. One that has been opened is a call, and is not among the graph's nodes."""
 

@@ -43,6 +43,15 @@ class Speeds:
     xla_launch: float  # In bytes.
     spare_bytes_an_entry: int  # Temporaries that it takes even for a plain softmax.
 
+    # Samplers, all in bytes: for each entry, and for a call's launches.
+    sort_entry: float
+    top_k_entry: float
+    widest_quick_top_k: int  # Up to this k, XLA has a kernel that does not sort.
+    quick_top_k_entry: float
+    sort_launches: float
+    filter_entry: float  # One `filter_logits`, and XLA's passes that turn it into a threshold.
+    filter_launches: float
+
 
 SPEEDS = {
     # An H100 or H200, where a microsecond moves 3 or 4 MB.
@@ -100,6 +109,13 @@ SPEEDS = {
         costly_pass=2.0,
         xla_launch=8 * _MEGABYTE,
         spare_bytes_an_entry=0,
+        sort_entry=280,
+        top_k_entry=130,
+        widest_quick_top_k=16,
+        quick_top_k_entry=8,
+        sort_launches=160 * _MEGABYTE,
+        filter_entry=50,
+        filter_launches=60 * _MEGABYTE,
     ),
     # Here arithmetic sets the pace, and XLA stores the exponentials.
     "cpu": Speeds(
@@ -128,5 +144,12 @@ SPEEDS = {
         costly_pass=2.0,
         xla_launch=0,
         spare_bytes_an_entry=4,
+        sort_entry=3000,
+        top_k_entry=20,
+        widest_quick_top_k=0,
+        quick_top_k_entry=20,
+        sort_launches=0,
+        filter_entry=100,
+        filter_launches=0,
     ),
 }
