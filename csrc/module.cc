@@ -28,6 +28,12 @@ nb::dict handlers(std::string_view platform) {
   return capsules;
 }
 
+std::vector<std::string> targets() {
+  std::vector<std::string> names;
+  for (const auto& [target, handler] : ffi::cuda_handlers()) names.push_back(target);
+  return names;
+}
+
 }  // namespace
 
 NB_MODULE(_native, module) {
@@ -35,6 +41,7 @@ NB_MODULE(_native, module) {
   module.attr("has_cuda") = kHasCuda;
   module.attr("cuda_version") = kCudaVersion;
   module.attr("cuda_architectures") = std::vector<std::string>{JS_CUDA_ARCHITECTURES};
+  module.attr("targets") = targets();
   module.def("handlers", &handlers, nb::arg("platform"));
   bind_explain(module);
   bind_into(module);

@@ -11,6 +11,8 @@ cuda_version: tuple[int, int]
 cuda_architectures: list[str]
 """As CMake spells them: "90-real" is machine code, "90-virtual" is PTX, "90" is both."""
 cuda_schedules: list[str]
+targets: list[str]
+"""The name of each custom call, whether or not this build has its handlers."""
 
 def handlers(platform: str) -> dict[str, Any]:
     """Capsules by target name, for "cpu" or "cuda". Empty for "cuda" without CUDA."""

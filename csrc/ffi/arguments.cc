@@ -1,5 +1,7 @@
 #include "ffi/arguments.h"
 
+#include <cfloat>
+
 namespace jax_softmax::ffi {
 namespace {
 
@@ -41,6 +43,13 @@ void Buffer::expect_rank_at_least(size_t rank) const {
   if (shape.size() < rank) {
     refuse(name, " must have rank ", std::to_string(rank), " or more, not shape ", describe(shape));
   }
+}
+
+float checked_softcap(float softcap) {
+  if (softcap != 0 && !(softcap >= FLT_MIN && softcap <= 1 / FLT_MIN)) {
+    refuse("softcap must be 0, or from 2**-126 to 2**126");
+  }
+  return softcap;
 }
 
 std::string describe(const Shape& shape) {

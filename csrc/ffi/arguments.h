@@ -53,6 +53,9 @@ inline void throw_if_failed(const std::string& error) {
   if (!error.empty()) throw std::runtime_error(error);
 }
 
+// 0 is none. Otherwise both the cap and its inverse must be normal numbers.
+float checked_softcap(float softcap);
+
 std::string describe(const Shape& shape);
 
 // The product of the sizes of axes `first` to `last - 1`.

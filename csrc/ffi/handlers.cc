@@ -4,8 +4,10 @@
 #include <exception>
 
 #include "cpu/launch.h"
+#include "cuda/attention/launch.h"
 #include "cuda/launch.h"
 #include "cuda/sample/launch.h"
+#include "ffi/attention_call.h"
 #include "ffi/merge_call.h"
 #include "ffi/rows_call.h"
 #include "ffi/sample_call.h"
@@ -102,6 +104,15 @@ struct Cuda {
     throw_if_failed(cuda::current_device_facts(device));
     throw_if_failed(cuda::launch_sample(problem, cuda::plan_sample(problem, device), stream));
   }
+  static void launch(const cuda::attention::Forward& problem, Resource stream) {
+    throw_if_failed(cuda::attention::launch_forward(problem, stream));
+  }
+  static void launch(const cuda::attention::Backward& problem, Resource stream) {
+    throw_if_failed(cuda::attention::launch_backward(problem, stream));
+  }
+  static void launch(const cuda::attention::MaskPacking& problem, Resource stream) {
+    throw_if_failed(cuda::attention::launch_pack_mask(problem, stream));
+  }
   template <class Binding, class Function>
   static auto* finish(Binding binding, Function function) {
     return binding.To(function, {xla::ffi::Traits::kCmdBufferCompatible}).release();
@@ -169,9 +180,45 @@ XLA_FFI_Error* sample_handler(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
+template <auto kDecode>
+XLA_FFI_Error* attention_handler(XLA_FFI_CallFrame* frame) {
+  using Text = std::string_view;
+  static const auto* const handler =
+      Cuda::finish(bind_buffers<Cuda>()
+                       .Attr<Text>("operands")
+                       .Attr<Text>("schedule")
+                       .Attr<bool>("portable")
+                       .Attr<float>("softcap")
+                       .Attr<int64_t>("left")
+                       .Attr<int64_t>("right")
+                       .Attr<float>("fill")
+                       .Attr<bool>("mask_is_added"),
+                   [](Cuda::Resource stream, RemainingArgs operands, RemainingRets results,
+                      Text names, Text schedule, bool portable, float softcap, int64_t left,
+                      int64_t right, float fill, bool mask_is_added) {
+                     const AttentionAttributes attributes{names, schedule, portable, softcap,
+                                                          left,  right,    fill,     mask_is_added};
+                     return run<Cuda>(kDecode, attributes, stream, operands, results);
+                   });
+  return handler->Call(frame);
+}
+
+XLA_FFI_Error* pack_mask_handler(XLA_FFI_CallFrame* frame) {
+  static const auto* const handler =
+      Cuda::finish(bind_buffers<Cuda>(),
+                   [](Cuda::Resource stream, RemainingArgs operands, RemainingRets results) {
+                     const auto decode = [](std::nullptr_t, Buffers mask, Buffers packed) {
+                       return decode_pack_mask(std::move(mask), std::move(packed));
+                     };
+                     return run<Cuda>(decode, nullptr, stream, operands, results);
+                   });
+  return handler->Call(frame);
+}
+
+void* erase(XLA_FFI_Handler* handler) { return reinterpret_cast<void*>(handler); }
+
 template <class Platform>
 Handlers handlers() {
-  const auto erase = [](XLA_FFI_Handler* handler) { return reinterpret_cast<void*>(handler); };
   return {{"jax_softmax_rows_v1", erase(rows_handler<Platform>)},
           {"jax_softmax_merge_v1", erase(merge_handler<Platform, decode_merge>)},
           {"jax_softmax_merge_grad_v1", erase(merge_handler<Platform, decode_merge_grad>)},
@@ -182,7 +229,14 @@ Handlers handlers() {
 }  // namespace
 
 Handlers cpu_handlers() { return handlers<Cpu>(); }
-Handlers cuda_handlers() { return handlers<Cuda>(); }
+
+Handlers cuda_handlers() {
+  Handlers all = handlers<Cuda>();
+  all["jax_softmax_attention_v1"] = erase(attention_handler<decode_attention>);
+  all["jax_softmax_attention_grad_v1"] = erase(attention_handler<decode_attention_grad>);
+  all["jax_softmax_pack_mask_v1"] = erase(pack_mask_handler);
+  return all;
+}
 
 std::pair<int, int> api_version() { return {XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR}; }
 

@@ -39,4 +39,12 @@ void NamedBuffers::expect_none_left() const {
   refuse("the ", kind_, " '", buffers_[0].first, "' is repeated, or not one that this call has");
 }
 
+std::pair<NamedBuffers, NamedBuffers> name_both(std::string_view names, Buffers operands,
+                                                Buffers results) {
+  const size_t arrow = names.find("->");
+  if (arrow == names.npos) refuse("'", names, "' in the attribute operands names no results");
+  return {NamedBuffers("operand", names.substr(0, arrow), std::move(operands)),
+          NamedBuffers("result", names.substr(arrow + 2), std::move(results))};
+}
+
 }  // namespace jax_softmax::ffi

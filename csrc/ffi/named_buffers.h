@@ -31,6 +31,10 @@ class NamedBuffers {
   std::vector<std::pair<std::string_view, Buffer>> buffers_;
 };
 
+// For an `operands` attribute of the form "a,b->c,d".
+std::pair<NamedBuffers, NamedBuffers> name_both(std::string_view names, Buffers operands,
+                                                Buffers results);
+
 // A call in the form that names its results.
 struct NamedCall {
   Rows rows;  // With no arrays yet.

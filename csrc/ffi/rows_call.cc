@@ -14,14 +14,12 @@ namespace {
 
 NamedCall name_buffers(const RowsAttributes& attributes, Buffers operands, Buffers results) {
   const std::string_view names = attributes.operands;
-  const size_t arrow = names.find("->");
-  if (arrow == names.npos) {
+  if (names.find("->") == names.npos) {
     return translate_released_call(attributes, std::move(operands), std::move(results));
   }
-  return {parse_op(attributes.op, attributes.phase),
-          {"operand", names.substr(0, arrow), std::move(operands)},
-          {"result", names.substr(arrow + 2), std::move(results)},
-          {}};
+  const Rows rows = parse_op(attributes.op, attributes.phase);
+  auto [named_operands, named_results] = name_both(names, std::move(operands), std::move(results));
+  return {rows, std::move(named_operands), std::move(named_results), {}};
 }
 
 class Decoder {

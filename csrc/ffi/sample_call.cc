@@ -29,16 +29,13 @@ SampleProblem decode_filters(float softcap, Buffers& operands, size_t required) 
   logits.expect_rank_at_least(1);
   const Shape& shape = logits.shape;
   if (shape.back() > INT32_MAX) refuse("a row of logits must have under 2**31 entries");
-  if (softcap != 0 && !(softcap >= FLT_MIN && softcap <= 1 / FLT_MIN)) {
-    refuse("softcap must be 0, or from 2**-126 to 2**126");
-  }
 
   SampleProblem problem;
   problem.rows = count_elements(shape, 0, shape.size() - 1);
   problem.width = shape.back();
   problem.logits = logits.data;
   problem.dtype = logits.storage_type();
-  problem.softcap = softcap;
+  problem.softcap = checked_softcap(softcap);
   problem.temperature = per_row<float>(operands[1], ElementType::kFloat32, shape);
   problem.top_k = per_row<int32_t>(operands[2], ElementType::kInt32, shape);
   problem.top_p = per_row<float>(operands[3], ElementType::kFloat32, shape);

@@ -126,8 +126,6 @@ def attention_with_added_mask(
 
     The values are the same, but a query that keeps no key still has a gradient.
     """
-    if options.get("bias") is not None:
-        raise ValueError("an added mask cannot be combined with a bias")
     kernel = _kernel(softcap, causal, window, fill, False, backend)
     kernel = dataclasses.replace(kernel, settings=kernel.settings._replace(mask_is_added=True))
     return _attend(kernel, *_arrays(query, key, value, **options))

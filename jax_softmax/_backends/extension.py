@@ -48,12 +48,6 @@ else:
     native = importlib.import_module("jax_softmax._native")
 
 
-_TARGETS = (
-    *native.handlers("cpu"),
-    *(f"jax_softmax_{name}_v1" for name in ("attention", "attention_grad", "pack_mask")),
-)
-
-
 def _jaxlib_ffi_version() -> tuple[int, ...] | None:
     """Only jaxlib's header states it. None when a repackaged jaxlib has no headers."""
     try:
@@ -165,11 +159,11 @@ def _register() -> None:
     for platform, xla_platform in _XLA_PLATFORMS.items():
         for target, handler in native.handlers(platform).items():
             jax.ffi.register_ffi_target(target, handler, platform=xla_platform)
-    for target in _TARGETS:
+    for target in native.targets:
         jax.ffi.register_ffi_target_as_batch_partitionable(target)
 
 
-EXPORT_CHECKS = tuple(map(jax.export.DisabledSafetyCheck.custom_call, _TARGETS))
+EXPORT_CHECKS = tuple(map(jax.export.DisabledSafetyCheck.custom_call, native.targets))
 """For `jax.export`'s `disabled_checks`: accepts each of our custom calls."""
 
 # A handler that XLA refuses would stop JAX's whole backend from starting.

@@ -208,6 +208,8 @@ def _softmax_operands(
     if not settings.mask_is_added:
         return shard_together(arrays | {"fill": fill})
     bias = only(Softmax.of(setting, arrays).keep, jnp.zeros_like(fill), fill)
+    if "bias" in arrays:
+        bias += arrays["bias"]
     unmasked = {name: arrays[name] for name in arrays.keys() - Options._fields}
     return shard_together({"logits": scores, "scale": arrays["scale"], "bias": bias} | unmasked)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 import jax_softmax
 from jax_softmax._api.attention import attention_with_added_mask
+from jax_softmax._backends.attention.plan import obstacle_of_inputs
 from support import attention_oracle, custom_calls
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -62,7 +63,7 @@ def run(call, backend, *, trains=True):
     operands = arrays, cotangents(call)
     lowered = jax.jit(step).lower(*operands)
     targets = set(custom_calls(lowered))
-    if backend == "cuda" and call["query"].dtype.itemsize == 2:
+    if backend == "cuda" and obstacle_of_inputs(call["query"], call["value"]) is None:
         assert targets >= ({FORWARD, BACKWARD} if trains else {FORWARD})
     else:
         assert targets == (set() if backend == "xla" else {"jax_softmax_rows_v1"})
@@ -140,7 +141,7 @@ def drawn(seed, *, longest, decodes=False):
         call["sink"] = normal(rng, heads) * 3
     if sometimes(0.2):
         call["dropout_mask"] = rng.random(broadcast_shape()) < 0.8
-    if call.get("fill") == LOWEST and "bias" not in call and sometimes(0.5):
+    if call.get("fill") == LOWEST and sometimes(0.5):
         return call | {"mask_is_added": True}
     return call | {"return_lse": sometimes()}
 

@@ -36,18 +36,22 @@ _DEVICE = {
 
 
 @functools.cache
-def _sharding():
+def devices(count):
     if not extension.native.handlers("cuda"):  # XLA wants a handler, though nothing will run.
         for target, handler in extension.native.handlers("cpu").items():
             jax.ffi.register_ffi_target(target, handler, platform="CUDA")
     fields = " ".join(f"{name}: {value}" for name, value in _DEVICE.items())
     target = f'platform_name: "CUDA" dnn_version_info {{ major: 9 }} gpu_device_info {{ {fields} }}'
-    topology = topologies.get_topology_desc("h100", "cuda", target_config=target, topology="1x1x1")
-    return jax.sharding.SingleDeviceSharding(topology.devices[0])
+    shape = f"1x1x{count}"
+    return topologies.get_topology_desc(
+        "h100", "cuda", target_config=target, topology=shape
+    ).devices
 
 
 def compile_for_h100(function, *operands):
+    sharding = jax.sharding.SingleDeviceSharding(devices(1)[0])
+
     def placed(array):
-        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=_sharding())
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
     return jax.jit(function).lower(*jax.tree.map(placed, operands)).compile()

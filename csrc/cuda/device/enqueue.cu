@@ -3,22 +3,21 @@
 
 #include "cuda/device/enqueue.cuh"
 
-#define JS_TRY(call) \
-  if (const cudaError_t error = (call); error != cudaSuccess) return error
-
 namespace jax_softmax::cuda {
 namespace {
 
 __global__ void probe_kernel() {}
 
 cudaError_t ask_driver(int device, DeviceFacts& facts) {
-  int clusters = 0;
+  int clusters = 0, major = 0, minor = 0;
   const std::pair<int*, cudaDeviceAttr> questions[] = {
       {&facts.multiprocessors, cudaDevAttrMultiProcessorCount},
       {&facts.threads_per_multiprocessor, cudaDevAttrMaxThreadsPerMultiProcessor},
       {&facts.shared_bytes_per_multiprocessor, cudaDevAttrMaxSharedMemoryPerMultiprocessor},
       {&facts.shared_bytes_per_block, cudaDevAttrMaxSharedMemoryPerBlockOptin},
-      {&clusters, cudaDevAttrClusterLaunch}};
+      {&clusters, cudaDevAttrClusterLaunch},
+      {&major, cudaDevAttrComputeCapabilityMajor},
+      {&minor, cudaDevAttrComputeCapabilityMinor}};
   for (const auto& [answer, question] : questions) {
     JS_TRY(cudaDeviceGetAttribute(answer, question, device));
   }
@@ -27,6 +26,8 @@ cudaError_t ask_driver(int device, DeviceFacts& facts) {
   // Code built for an older GPU runs on a newer one, but has no cluster instructions.
   cudaFuncAttributes built;
   JS_TRY(cudaFuncGetAttributes(&built, probe_kernel));
+  facts.architecture = 10 * major + minor;
+  facts.built_architecture = built.ptxVersion;
   if (!clusters || built.ptxVersion < 90) return cudaSuccess;
 
   // Asked for blocks that fill a multiprocessor, so the answer holds for every plan.

@@ -5,6 +5,9 @@
 
 #include "cuda/plan/geometry.h"
 
+#define JS_TRY(call) \
+  if (const cudaError_t error = (call); error != cudaSuccess) return error
+
 namespace jax_softmax::cuda {
 
 inline constexpr int64_t kMaxBlocks = (int64_t{1} << 31) - 1;

@@ -20,6 +20,8 @@ struct DeviceFacts {
   int shared_bytes_per_multiprocessor = 228 * 1024;
   int shared_bytes_per_block = 227 * 1024;
   int max_cluster_blocks = 16;  // 1 on a GPU without clusters.
+  int architecture = 90;
+  int built_architecture = 90;  // Of the code that this GPU runs.
 };
 
 enum class Schedule : int32_t {

@@ -73,7 +73,7 @@ def backward(
 
 
 class _Call:
-    """The handlers see each array with the key heads as its last batch axis, so XLA can cut them."""
+    """The handlers see each array with the key heads as its last batch axis, for XLA to cut."""
 
     def __init__(self, settings: Settings, operands: Arrays, placement: Placement) -> None:
         self.settings, self.operands, self.placement = settings, operands, placement

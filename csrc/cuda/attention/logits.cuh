@@ -1,0 +1,168 @@
+// From a tile of scores to its logits, and in the backward pass on to their gradients. Each option
+// is one branch a tile, which all threads take alike.
+#pragma once
+
+#include <cfloat>
+
+#include "cuda/attention/masks.cuh"
+#include "cuda/attention/ring.cuh"
+#include "cuda/device/math.cuh"
+
+namespace jax_softmax::cuda::attention {
+
+inline constexpr float kLog2E = 1.4426950408889634f;
+
+__device__ __forceinline__ float power_of_two(float exponent) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(exponent));
+  return result;
+}
+
+// The GPU's own tanh has only 11 bits, and a cap multiplies its error.
+__device__ __forceinline__ float accurate_tanh(float x) {
+  const float far = fmaf(Math::reciprocal(power_of_two(x * (2 * kLog2E)) + 1), -2, 1);
+  return fabsf(x) < 0.0625f ? x * fmaf(x * x, -1.0f / 3, 1) : far;
+}
+
+// The logits of one group. A tile holds them divided by `unit`. That is the scale where it can be,
+// so that the scale costs nothing: it joins the factor that the exponential has anyway.
+template <class C>
+class Logits {
+  using T = typename C::T;
+  static constexpr bool kTransposed = C::kIsTransposed;
+  static constexpr int kColumns = C::kColumns;
+
+ public:
+  __device__ __forceinline__ Logits(const Inputs& in, int group)
+      : scale(in.scale.at(group, 0, 1)),
+        in_(in),
+        first_bias_(has_bias() ? in.bias.heads.groups.offset(group) : 0) {}
+
+  const float scale;
+
+  __device__ __forceinline__ bool defers_scale() const {
+    return !has_softcap() && !has_bias() && scale > 0x1p-30f && scale < 0x1p30f;
+  }
+  __device__ __forceinline__ float unit() const { return defers_scale() ? scale : 1; }
+  __device__ __forceinline__ float rate() const { return unit() * kLog2E; }
+
+  // What a tile holds at a masked entry.
+  __device__ __forceinline__ float fill() const {
+    if (!in_.has_finite_fill()) return -INFINITY;
+    return fminf(fmaxf(in_.fill * Math::reciprocal(unit()), -FLT_MAX), FLT_MAX);
+  }
+  __device__ __forceinline__ float logit_of(float held) const {
+    return held == fill() ? in_.fill : fmaxf(held * unit(), -FLT_MAX);
+  }
+  __device__ __forceinline__ float weight(float held, float max, float log_sum) const {
+    return power_of_two(fmaf(held - max, rate(), -log_sum));
+  }
+
+  // Applies the scale, the cap and the bias. Under a cap it calls on_slope(row, column, slope).
+  template <class OnSlope>
+  __device__ __forceinline__ void apply(Fragment<kColumns>& tile, const OwnRows& rows,
+                                        int first_column, const Bits<kColumns>& kept,
+                                        OnSlope on_slope) const {
+    if (defers_scale()) return;
+    if (has_softcap()) {
+      const float inward = scale * Math::reciprocal(in_.softcap);
+      tile.each([&](float& entry, int row, int column) {
+        const float share = accurate_tanh(entry * inward);
+        entry = __fmul_rn(share, in_.softcap);
+        on_slope(row, column, fmaf(-share, share, 1));
+      });
+    } else {
+      tile.each([&](float& entry, int, int) { entry = __fmul_rn(entry, scale); });
+    }
+    if (!has_bias()) return;
+    if (in_.bias.is_float32) {
+      add_bias<float>(tile, rows, first_column, kept);
+    } else {
+      add_bias<T>(tile, rows, first_column, kept);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ bool has_softcap() const { return C::kHasOptions && in_.softcap; }
+  __device__ __forceinline__ bool has_bias() const { return C::kHasOptions && in_.bias.data; }
+
+  // Only kept entries are read, so none outside the array is.
+  template <class Entry>
+  __device__ __forceinline__ void add_bias(Fragment<kColumns>& tile, const OwnRows& rows,
+                                           int first_column, const Bits<kColumns>& kept) const {
+    const Bias& bias = in_.bias;
+    const int query_stride = bias.queries > 1 ? bias.keys : 0, key_stride = bias.keys > 1;
+    const int64_t row_stride = kTransposed ? key_stride : query_stride;
+    int stride = kTransposed ? query_stride : key_stride;
+    asm volatile("" : "+r"(stride));  // Or each entry's offset would hold a register all along.
+    const Entry* first[2];
+    for_each_index<2>([&](int row) {
+      const int64_t matrix = first_bias_ + rows.member[row] * bias.heads.member_stride;
+      first[row] = static_cast<const Entry*>(bias.data) + matrix * bias.queries * bias.keys +
+                   rows.index[row] * row_stride + int64_t{first_column + own_column()} * stride;
+    });
+    if (!kTransposed && bias.keys % 2 == 0) {
+      using Pair = std::conditional_t<std::is_same_v<Entry, float>, float2, uint32_t>;
+      tile.each([&](float& entry, int row, int column) {
+        if (column % 2) return;
+        const auto* at = reinterpret_cast<const Pair*>(first[row] + column);
+        const float2 pair = widened(kept.has(row, column, 2) ? __ldg(at) : Pair{});
+        entry += pair.x;
+        tile.at(row, column + 1) += pair.y;
+      });
+    } else {
+      tile.each([&](float& entry, int row, int column) {
+        entry += static_cast<float>(
+            kept.has(row, column) ? __ldg(first[row] + int64_t{column} * stride) : Entry{});
+      });
+    }
+  }
+
+  static __device__ __forceinline__ float2 widened(float2 pair) { return pair; }
+  static __device__ __forceinline__ float2 widened(uint32_t pair) { return from_pair<T>(pair); }
+
+  const Inputs& in_;
+  int first_bias_;
+};
+
+// Waits for two products, `scores` and then the weights' `gradients`. Turns the first into the
+// weights that met the values, and the second into the scores' gradients, less the scale. For the
+// bias they are the logits'. `of_query(line, row, column)` reads a ScratchLine for an entry.
+template <class C, class OfQuery>
+__device__ __forceinline__ void pull_back(Fragment<C::kColumns>& scores,
+                                          Fragment<C::kColumns>& gradients, const Inputs& in,
+                                          const Logits<C>& logits, const Masks<C>& masks,
+                                          const OwnRows& rows, Note note, OfQuery of_query) {
+  using P = typename C::Products;
+  const auto kept = masks.kept(rows, note.column, note.is_mixed);
+  const auto centre_gradients = [&] {
+    P::template finish<0>(gradients);
+    if (masks.has_dropout()) masks.undropped(rows, note.column).replace_others(gradients, 0);
+    gradients.each(
+        [&](float& entry, int row, int column) { entry -= of_query(kDeltaLine, row, column); });
+  };
+
+  P::template finish<1>(scores);
+  // A softcap's slopes must meet the gradients at once. Otherwise their product can go on.
+  if constexpr (C::kHasOptions) centre_gradients();
+  logits.apply(scores, rows, note.column, kept, [&](int row, int column, float slope) {
+    if constexpr (C::kRole != Role::kBiasGrad) gradients.at(row, column) *= slope;
+  });
+  if (note.is_mixed) kept.replace_others(scores, logits.fill());
+  scores.each([&](float& entry, int row, int column) {
+    entry =
+        logits.weight(entry, of_query(kMaxLine, row, column), of_query(kLogSumLine, row, column));
+  });
+  if constexpr (!C::kHasOptions) {
+    P::complete_first(scores);
+    centre_gradients();
+  }
+
+  if (note.is_mixed && !in.mask_is_added) kept.replace_others(gradients, 0);
+  gradients.each([&](float& entry, int row, int column) { entry *= scores.at(row, column); });
+  if (C::kRole == Role::kKeyGrad && masks.has_dropout()) {
+    masks.undropped(rows, note.column).replace_others(scores, 0);
+  }
+}
+
+}  // namespace jax_softmax::cuda::attention
