@@ -1,4 +1,4 @@
-"""`python -m jax_softmax`: says which backends work here, then checks and times the default one."""
+"""`python -m jax_softmax`: which backends work here, and a softmax and a model beside stock JAX."""
 
 import functools
 import statistics
@@ -17,15 +17,16 @@ from jax_softmax._backends import choice
 
 _VOCABULARY = 50257
 _ROWS = {"cuda": 2048, "ascend": 8}  # Ascend may be an interpreter.
-# The model's batch, length, classes and dtype.
-_MODELS = {"cuda": (8, 1024, 32768, "bfloat16"), "cpu": (2, 256, 8192, "float32")}
-_HEADS, _DEPTH = 4, 32
+# The model's batch, length, heads, classes and dtype.
+_MODELS = {"cuda": (4, 2048, 8, 32768, "bfloat16"), "cpu": (2, 256, 2, 8192, "float32")}
+_DEPTH = 64
 _CHECKED_ROWS = 8
 _TOLERANCE = 2e-5
 
 
 def main() -> int:
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
+    device = jax.devices()[0].device_kind
+    print(f"jax_softmax {jax_softmax.__version__}, JAX {jax.__version__} on {device}\n")
     for backend in ("cuda", "cpu", "ascend", "xla"):
         reason = choice.unavailable_reason(backend)
         print(f"  {backend:<7} {'works' if reason is None else f'unavailable: {reason}'}")
@@ -76,16 +77,18 @@ def _demonstrate(shape: tuple[int, int]) -> list[float]:
 def _model_loss(weights: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:
     """One layer of attention under a tied head, in stock JAX."""
     x = weights["embedding"][tokens]
-    heads = (x @ weights["attention"]).reshape(*tokens.shape, 3, _HEADS, _DEPTH)
+    heads = (x @ weights["attention"]).reshape(*tokens.shape, 3, -1, _DEPTH)
     x += jax.nn.dot_product_attention(*jnp.unstack(heads, axis=2), is_causal=True).reshape(x.shape)
     log_probs = jax.nn.log_softmax((x @ weights["embedding"].T).astype(jnp.float32))
     return -jnp.take_along_axis(log_probs, jnp.roll(tokens, -1, 1)[..., None], -1).mean()
 
 
-def _demonstrate_fuse(batch: int, length: int, classes: int, dtype: str) -> None:
-    random, width = np.random.default_rng(0), _HEADS * _DEPTH
+def _demonstrate_fuse(batch: int, length: int, heads: int, classes: int, dtype: str) -> None:
+    random, width = np.random.default_rng(0), heads * _DEPTH
     shapes = {"embedding": (classes, width), "attention": (width, 3 * width)}
-    weights = {name: random.normal(0, 0.1, shape).astype(dtype) for name, shape in shapes.items()}
+    weights = {
+        name: random.normal(0, width**-0.5, shape).astype(dtype) for name, shape in shapes.items()
+    }
     operands = jax.device_put((weights, random.integers(classes, size=(batch, length), dtype="i")))
     fused = jax_softmax.fuse(_model_loss)
     print(f"\nA small {dtype} language model in stock JAX, on {batch} x {length} tokens:\n")
