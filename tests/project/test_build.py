@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import index_page
 import toolchain
 
 
@@ -110,6 +111,16 @@ def test_impossible_request_stops_the_build(machine, facts, message):
     machine(**facts)
     with pytest.raises(SystemExit, match=message):
         toolchain.cmake_definitions([])
+
+
+def test_the_index_page_links_to_no_file_of_the_repository():
+    code = "```python\nsteps[0](x)\n```\n"
+    readme = (
+        f"![Speed](docs/a.png) [two\nlines](docs/b.md#c), [up](#top), [JAX](https://j.ax)\n{code}"
+    )
+    expected = f" two\nlines (`docs/b.md`), up, [JAX](https://j.ax)\n{code}"
+    assert index_page.without_local_links(readme) == expected
+    assert "](docs/" not in index_page.dynamic_metadata({}, {})["readme"]["text"]
 
 
 def run_in_root(*arguments, **variables):
