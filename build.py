@@ -11,6 +11,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -29,6 +30,7 @@ ROOT = Path(__file__).resolve().parent
 BUILD = ROOT / "build"
 sys.path.insert(0, str(ROOT / "tools"))
 
+import manylinux  # noqa: E402
 import toolchain  # noqa: E402
 
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
@@ -46,7 +48,7 @@ COMMANDS = {
     "sanitize": "run the CPU kernels under ASan and UBSan, and the CUDA ones under "
     "compute-sanitizer",
     "lint": "run ruff, mypy and clang-format",
-    "wheel": "build the release wheel, for every GPU from sm_75 on, into dist/",
+    "wheel": "build the release wheel, for glibc 2.28 and every GPU from sm_75 on, into dist/",
 }
 MODULES = {"run": "jax_softmax", "test": "pytest", "bench": "benchmarks"}
 
@@ -166,11 +168,25 @@ def build_extension(environment: Environment) -> None:
 
 
 def build_wheel(environment: Environment, arguments: list[str]) -> None:
-    os.environ["JAX_SOFTMAX_CUDA"] = "on"
+    os.environ.setdefault("JAX_SOFTMAX_CUDA", "on")
     os.environ.setdefault("CUDAARCHS", toolchain.RELEASE_ARCHITECTURES)
-    offline = [] if environment.venv else ["--no-build-isolation"]
-    pip_wheel = ["-m", "pip", "wheel", "--verbose", "--no-deps", "--wheel-dir", "dist"]
-    environment.run(environment.python, *pip_wheel, *offline, *arguments, ROOT)
+    pip_wheel = ["-m", "pip", "wheel", "--verbose", "--no-deps", *arguments, ROOT, "--wheel-dir"]
+    if environment.venv is None:
+        environment.run(environment.python, *pip_wheel, "dist", "--no-build-isolation")
+        return
+    prefix = BUILD / f"manylinux-{fingerprint(manylinux.PACKAGES)}"
+    if not (prefix / "complete").exists():
+        only_conda_forge = ["--override-channels", "--channel", "conda-forge"]
+        create = ["micromamba", "create", "--yes", "--prefix", prefix, *only_conda_forge]
+        environment.run(*create, *manylinux.PACKAGES)
+        (prefix / "complete").touch()
+    os.environ |= manylinux.variables(prefix)
+    tools = Environment(prefix)
+    with tempfile.TemporaryDirectory() as folder:
+        tools.run(tools.python, *pip_wheel, folder)
+        # It fails if the extension needs anything that such a system lacks.
+        repair = ["auditwheel", "repair", "--plat", manylinux.TAG, "--only-plat"]
+        tools.run(*repair, "--wheel-dir", "dist", *Path(folder).glob("*.whl"))
 
 
 def sanitize(environment: Environment, only: str | None, arguments: list[str]) -> None:
