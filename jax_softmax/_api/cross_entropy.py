@@ -1,4 +1,4 @@
-"""cross_entropy, and the two other forms of it that the package builds on."""
+"""cross_entropy, and the other forms of it that the package builds on."""
 
 import functools
 from collections.abc import Hashable
@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_softmax._api import arguments, typed
 from jax_softmax._api.arguments import Axis, AxisName
-from jax_softmax._api.labels import host_labels, labelled, nan_unless
+from jax_softmax._api.labels import Labelled, host_labels, labelled, nan_unless
 from jax_softmax._backends.call import Setting
 from jax_softmax._backends.choice import arithmetic_dtype, requested_backend
 from jax_softmax._backends.mesh import shard_together, vary_over
@@ -104,6 +104,7 @@ def log_terms(
     softcap: float | None = None,
     bias: ArrayLike | None = None,
     with_mean: bool = False,
+    axis_name: AxisName = None,
     backend: str | None = None,
 ) -> LogTerms:
     """What the loss is made of, from one kernel each way, for a caller with its own formula.
@@ -111,9 +112,26 @@ def log_terms(
     `where` masks classes. A label out of range has a `log_prob` with no meaning. With labels or the
     mean, a row with no class kept gives zeros.
     """
-    static = _static(axis, None, softcap, None, backend)
+    static = _static(axis, None, softcap, axis_name, backend)
     labels = None if labels is None else host_labels(labels)[0]
     return _log_terms(static, with_mean, logits, labels, where, scale, bias)
+
+
+def log_terms_and_gradient(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    weight: ArrayLike,
+    *,
+    scale: ArrayLike | None = None,
+    softcap: float | None = None,
+    axis_name: AxisName = None,
+) -> tuple[LogTerms, jax.Array]:
+    """`log_terms` over the last axis, and the gradient of `-sum(weight * log_prob)`.
+
+    It is one pass, as `loss_and_gradient` is. A label out of range has the logit 0.
+    """
+    static = _static(-1, None, softcap, axis_name, None)
+    return _log_terms_and_gradient(static, logits, labels, weight, scale)
 
 
 class _Static(NamedTuple):
@@ -194,32 +212,49 @@ def _cross_entropy(
 def _loss_and_gradient(
     static: _Static, logits: Any, labels: Any, weight: Any, scale: Any, smoothing: Any, z_loss: Any
 ) -> tuple[jax.Array, jax.Array]:
-    names = static.axis_names
-    rows = labelled(*arguments.row_options(logits, None, scale), labels, static.axis, names)
-    logits, wide = vary_over(rows.logits, names), arithmetic_dtype(rows.logits.dtype)
+    rows = labelled(*arguments.row_options(logits, None, scale), labels, (-1,), static.axis_names)
     is_counted = rows.are_not(static.ignore_index)
     is_valid = only(is_counted, rows.is_valid, True)
+    weight = only(is_counted, _per_row(rows, "weight", weight)) * jnp.ones_like(
+        is_valid, arithmetic_dtype(rows.logits.dtype)
+    )
+    weight = weighed(weight, one_or_nan(is_valid, weight.dtype))
+    terms, d_logits = _in_one_pass(static, rows, is_counted, weight, smoothing, z_loss)
+    return nan_unless(is_valid, _loss(terms, smoothing, z_loss)).squeeze(rows.axis), d_logits
 
-    def per_row(name: str, value: Any) -> Any:
-        if value is None:
-            return None
-        return arguments.per_row(name, jnp.asarray(value).astype(wide), logits.shape, [rows.axis])
 
-    weight = only(is_counted, per_row("weight", weight)) * jnp.ones_like(is_valid, wide)
+@typed.jit
+def _log_terms_and_gradient(
+    static: _Static, logits: Any, labels: Any, weight: Any, scale: Any
+) -> tuple[LogTerms, jax.Array]:
+    rows = labelled(*arguments.row_options(logits, None, scale), labels, (-1,), static.axis_names)
+    terms, d_logits = _in_one_pass(static, rows, None, _per_row(rows, "weight", weight), None, None)
+    return jax.tree.map(lambda term: term.squeeze(rows.axis), terms), d_logits
+
+
+def _in_one_pass(
+    static: _Static, rows: Labelled, is_counted: Any, weight: jax.Array, smoothing: Any, z_loss: Any
+) -> tuple[LogTerms, jax.Array]:
     op = Loss(
-        setting=static.setting(rows.axis, logits.dtype).but(in_place=True),
+        setting=static.setting(rows.axis, rows.logits.dtype).but(in_place=True),
         options=rows.options,
-        logits=logits,
+        logits=vary_over(rows.logits, static.axis_names),
         labels=rows.local_labels,
         is_counted=is_counted,
-        weight=weighed(weight, one_or_nan(is_valid, wide)),
-        smoothing=per_row("label_smoothing", smoothing),
-        z_loss=per_row("z_loss", z_loss),
+        weight=weight,
+        smoothing=_per_row(rows, "label_smoothing", smoothing),
+        z_loss=_per_row(rows, "z_loss", z_loss),
     )
     fields = FINISH if smoothing is not None else FINISH[: FINISH.index("total")]
     found = Loss.of(op.setting, shard_together(op.arrays)).run("d_logits", *fields)
-    loss = nan_unless(is_valid, _loss(found.terms(is_counted), smoothing, z_loss))
-    return loss.squeeze(rows.axis), found.d_logits
+    return found.terms(is_counted), found.d_logits
+
+
+def _per_row(rows: Labelled, name: str, value: Any) -> Any:
+    if value is None:
+        return None
+    value = jnp.asarray(value).astype(arithmetic_dtype(rows.logits.dtype))
+    return arguments.per_row(name, value, rows.logits.shape, [rows.axis])
 
 
 @functools.partial(typed.jit, static=2)
@@ -227,7 +262,9 @@ def _log_terms(
     static: _Static, with_mean: bool, logits: Any, labels: Any, where: Any, scale: Any, bias: Any
 ) -> LogTerms:
     logits, options = arguments.row_options(logits, where, scale, bias)
-    rows = labelled(logits, options, 0 if labels is None else labels, static.axis, ())
+    rows = labelled(
+        logits, options, 0 if labels is None else labels, static.axis, static.axis_names
+    )
     terms = LogTermsFunction(
         setting=static.setting(rows.axis),
         options=rows.options,

@@ -11,13 +11,11 @@ import jax
 from jax.extend import core, linear_util, source_info_util
 
 from jax_softmax._backends import choice
-from jax_softmax._backends.mesh import with_sharding
 from jax_softmax._fuse.engine import order
 from jax_softmax._fuse.engine.plan import Plan, jaxprs_of, make_plan
 from jax_softmax._fuse.ir.graph import SIMPLE, Node, Value, body, constants, variables
-from jax_softmax._fuse.ir.views import View
 from jax_softmax._fuse.model.cost import Mode
-from jax_softmax._fuse.rules.rule import Candidate
+from jax_softmax._fuse.rules.rule import Candidate, conformed
 from jax_softmax._fuse.rules.tangents import switched_by_differentiation
 
 # These trace their bodies again when they are bound, in a context of their own.
@@ -176,7 +174,7 @@ def _deferred(jaxpr: Any, plan: Plan) -> Any:
 def _run_candidate(candidate: Candidate, inputs: Sequence[Any]) -> Sequence[Any]:
     with jax.numpy_dtype_promotion("standard"):
         results = candidate.build(_Arrays(zip(candidate.inputs, inputs, strict=True)))
-    return [_conformed(*pair) for pair in zip(results, candidate.outputs, strict=True)]
+    return [conformed(*pair) for pair in zip(results, candidate.outputs, strict=True)]
 
 
 def _run_switch(switch: order.Switch, inputs: Sequence[Any], plan: Plan) -> Sequence[Any]:
@@ -189,12 +187,3 @@ def _run_switch(switch: order.Switch, inputs: Sequence[Any], plan: Plan) -> Sequ
         )
 
     return switched_by_differentiation(way("forward"), way("training"))(*inputs)
-
-
-def _conformed(array: jax.Array, like: Value) -> jax.Array:
-    """Gives a kernel's result the type of the value that it replaces."""
-    aval = like.aval
-    array = View("reshape", array.shape, aval.shape)(array).astype(aval.dtype)
-    if missing := aval.manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying:
-        array = jax.lax.pcast(array, tuple(missing), to="varying")
-    return with_sharding(array, aval.sharding)

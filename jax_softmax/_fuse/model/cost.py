@@ -14,7 +14,7 @@ MODES: tuple[Mode, ...] = ("training", "forward")
 
 # To count as faster, a rewrite must promise this share of XLA's time, since the speeds are rough.
 _FASTER = 0.92
-_GIGABYTE = 10**9
+GIGABYTE = 10**9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +62,7 @@ def objection(estimate: Estimate, mode: Mode, speeds: Speeds) -> str | None:
     stock, ours = (cost.time(mode, speeds) for cost in estimate)
     if estimate.freed(mode) < 0:
         return "a kernel would need more temporary memory"
-    if ours <= stock * (1 if estimate.freed(mode) >= _GIGABYTE else _FASTER):
+    if ours <= stock * (1 if estimate.freed(mode) >= GIGABYTE else _FASTER):
         return None
     return f"no clear gain: a kernel would take about {ours / stock:.2f} of XLA's time"
 
@@ -73,7 +73,7 @@ def beats(narrow: Estimate, wide: Sequence[Estimate], mode: Mode, speeds: Speeds
     A gigabyte more of memory freed decides, and otherwise the time saved.
     """
     more_freed = narrow.freed(mode) - sum(estimate.freed(mode) for estimate in wide)
-    if abs(more_freed) >= _GIGABYTE:
+    if abs(more_freed) >= GIGABYTE:
         return more_freed > 0
     stock, ours = (sum(c.time(mode, speeds) for c in costs) for costs in zip(*wide, strict=True))
     # Two rules may price the same code differently, but a part costs no more than the whole.

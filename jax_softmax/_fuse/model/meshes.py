@@ -7,6 +7,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from jax_softmax._backends import choice, native
+from jax_softmax._backends.mesh import spec_names
 from jax_softmax._fuse.ir.graph import ELEMENTWISE, MARKS, VIEWS, Value
 from jax_softmax._fuse.match.logits import Logits
 
@@ -63,6 +64,13 @@ def is_row_sharded(logits: Logits) -> bool:
         logits.source.shape != logits.x.shape
         or any(logits.source.aval.sharding.spec[axis] for axis in logits.axes)
     )
+
+
+def devices(value: Value) -> int:
+    """How many may split the value: those that its type names, and all of an Auto mesh."""
+    sharding = value.aval.sharding
+    named = (sharding.mesh.shape[name] for entry in sharding.spec for name in spec_names(entry))
+    return math.prod(named) * _auto_devices(value)
 
 
 def _auto_devices(value: Value) -> int:

@@ -47,6 +47,7 @@ class RowPass:
     skips_zero_targets: bool = False
     has_own_mask: bool = False  # Its masks are a `where=`, so a masked entry has no gradient.
     backend: str | None = None
+    axis_name: Any = None  # The mesh axes that split the classes of a head's chunk.
 
     @property
     def kernel(self) -> str:
@@ -96,6 +97,7 @@ class RowPass:
         if self.is_distribution_function:
             softcap, rate = self.logits.cap_then_rate() or (None, None)
             options = {"where": where, "softcap": softcap, "backend": self.backend}
+            options["axis_name"] = self.axis_name
             if rate is not None:
                 is_traced = rate.number is None
                 options["temperature"] = Rate(rate(arrays)) if is_traced else 1 / rate.number
@@ -132,6 +134,7 @@ class RowPass:
             softcap=softcap,
             bias=computed(logits.bias, arrays),
             with_mean=not self.quantities.isdisjoint({"log_prob_sum", "other_sum"}),
+            axis_name=self.axis_name,
             backend=self.backend,
         )
         terms = jax.tree.map(lambda term: jnp.expand_dims(term, axes), terms)

@@ -68,13 +68,13 @@ def families(facts: Facts) -> list[tuple[Softmaxes, list[Reader]]]:
 def _propose(facts: Facts, members: Softmaxes, readers: Sequence[Reader]) -> Candidate:
     readers = [*readers, *_returned_steps(facts, members, readers)]
     parts = [part for reader in readers for part in reader.parts]
-    plan = _Passes(facts, parts, _ways_to_read(facts, parts))
+    plan = Passes(facts, parts, ways_to_read(facts, parts))
     read = list(plan.logits.values())
     guards = [(logits.guard, logits.axes) for logits in read if logits.guard]
     exact = None
     if guards:
         written = {rows: s.guard.as_written if s.guard else s for rows, s in plan.logits.items()}
-        exact = _Passes(facts, parts, written, is_exact=True)
+        exact = Passes(facts, parts, written, is_exact=True)
 
     terms = [t for way in filter(None, (plan, exact)) for k in way.kernels for t in k.operands]
     terms += [term for part in parts for term in row_values.operands(part)]
@@ -87,7 +87,7 @@ def _propose(facts: Facts, members: Softmaxes, readers: Sequence[Reader]) -> Can
         storage.is_temporary(s.source) and not survivors.other_gradients(s.source) for s in read
     )
 
-    def by(passes: _Passes) -> Any:
+    def by(passes: Passes) -> Any:
         def rows(operands: Sequence[Any]) -> list[Array]:
             with jax.numpy_dtype_promotion("standard"), choice.in_place(is_spent):
                 return passes(dict(zip(inputs, operands, strict=True)), readers)
@@ -154,7 +154,7 @@ def _returned_totals(facts: Facts) -> dict[Distribution, list[tuple[Value, norma
     return result
 
 
-def _ways_to_read(facts: Facts, parts: Sequence[Part]) -> dict[Rows, Logits]:
+def ways_to_read(facts: Facts, parts: Sequence[Part]) -> dict[Rows, Logits]:
     quantities: dict[Rows, set[str]] = {}
     for part in parts:
         for rows in filter(None, (part.rows, part.other)):
@@ -175,7 +175,7 @@ def _cheapest(facts: Facts, rows: Rows, quantities: set[str]) -> Logits:
     return cheapest(facts, usable, gives_rows=True)
 
 
-class _Passes:
+class Passes:
     """The kernel calls that some parts need. Parts share a call where it gives them all."""
 
     def __init__(
@@ -189,7 +189,7 @@ class _Passes:
         self._terms, self._parts, self._is_exact = facts.terms, parts, is_exact
         # A call is made for a label, and whatever else can then joins it.
         in_order = sorted(parts, key=lambda part: part.labels is None)
-        self._kernel_of = {part: self._shared(self._wanted(part)) for part in in_order}
+        self.kernel_of = {part: self._shared(self._wanted(part)) for part in in_order}
 
     def __call__(self, arrays: Arrays, readers: Sequence[Reader]) -> list[Array]:
         results = {}
@@ -198,7 +198,7 @@ class _Passes:
                 results[id(kernel)] = kernel(arrays)
 
         def value(part: Part) -> Array:
-            kernel = self._kernel_of[part]
+            kernel = self.kernel_of[part]
             return row_values.value(part, kernel, results[id(kernel)], arrays)
 
         return [row_values.total(r, list(map(value, r.parts)), arrays) for r in readers]

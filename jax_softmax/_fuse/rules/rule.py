@@ -6,7 +6,9 @@ from typing import Any
 
 import jax
 
+from jax_softmax._backends.mesh import with_sharding
 from jax_softmax._fuse.ir.graph import Node, Value
+from jax_softmax._fuse.ir.views import View
 from jax_softmax._fuse.match.logits import Logits
 from jax_softmax._fuse.model import meshes, passes
 from jax_softmax._fuse.model.cost import Estimate
@@ -60,6 +62,15 @@ def attempt(
         yield from filter(None, [propose(*arguments)])
     except Refusal as refusal:
         yield dataclasses.replace(refusal, subjects=subjects)
+
+
+def conformed(array: jax.Array, like: Value) -> jax.Array:
+    """Gives a kernel's result the type of the value that it replaces."""
+    aval = like.aval
+    array = View("reshape", array.shape, aval.shape)(array).astype(aval.dtype)
+    if missing := aval.manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying:
+        array = jax.lax.pcast(array, tuple(missing), to="varying")
+    return with_sharding(array, aval.sharding)
 
 
 def cheapest(facts: Facts, ways: Iterable[Logits], gives_rows: bool) -> Logits:

@@ -12,7 +12,7 @@ from jax_softmax._backends.mesh import Arrays, vary, varying_axes
 # Each chunk reads and writes the kernel's float32 gradient, so larger ones are faster. This many
 # bytes of logits hold 2048 tokens of the largest vocabularies.
 _LOGITS_BYTES = 2**30
-_PRODUCT_TILE = 128  # Tokens. A matrix product does whole tiles of them.
+PRODUCT_TILE = 128  # Tokens. A matrix product does whole tiles of them.
 _TOKENS_IF_UNKNOWN = 2048
 _MOST_UNROLLED = 64
 
@@ -31,21 +31,21 @@ class Chunks(NamedTuple):
 
 def plan(tokens: Any, token_bytes: Any, chunk_size: int | None) -> Chunks:
     """The fewest chunks within the limit, made as small as their number allows."""
-    limit = chunk_size or _default_limit(token_bytes)
+    limit = chunk_size or default_limit(token_bytes)
     number = -(-tokens // limit)
     if jax.export.is_symbolic_dim(tokens):
         return Chunks(tokens, jax.core.min_dim(tokens, limit), number)
     if number <= 1:
         return Chunks(tokens, tokens, 1)
-    whole_tiles = -(-tokens // (number * _PRODUCT_TILE)) * _PRODUCT_TILE
+    whole_tiles = -(-tokens // (number * PRODUCT_TILE)) * PRODUCT_TILE
     return Chunks(tokens, whole_tiles if whole_tiles <= limit else -(-tokens // number), number)
 
 
-def _default_limit(token_bytes: Any) -> int:
+def default_limit(token_bytes: Any) -> int:
     if jax.export.is_symbolic_dim(token_bytes):
         return _TOKENS_IF_UNKNOWN
     fitting = _LOGITS_BYTES // token_bytes
-    return max(fitting // _PRODUCT_TILE * _PRODUCT_TILE, min(fitting, _PRODUCT_TILE), 1)
+    return max(fitting // PRODUCT_TILE * PRODUCT_TILE, min(fitting, PRODUCT_TILE), 1)
 
 
 def is_single(chunks: Chunks) -> bool:

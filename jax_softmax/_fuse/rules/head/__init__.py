@@ -1,0 +1,83 @@
+"""A product and the loss of its rows are computed a chunk of tokens at a time, and store no logits.
+
+product  the hidden states and the kernel that make the logits
+chunk    what becomes of one chunk: the passes of the row loss, and any argmax
+total    the weighted sum after the loss, whose weights are known before the logits are
+call     computes it all
+cost     what that gains
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from jax_softmax._fuse.ir import storage
+from jax_softmax._fuse.match.parts import Reader
+from jax_softmax._fuse.rules import row_losses, row_losses_cost
+from jax_softmax._fuse.rules.facts import Facts, Softmaxes
+from jax_softmax._fuse.rules.head import cost
+from jax_softmax._fuse.rules.head.call import Call
+from jax_softmax._fuse.rules.head.chunk import Chunk
+from jax_softmax._fuse.rules.head.product import product_of
+from jax_softmax._fuse.rules.head.total import find_total
+from jax_softmax._fuse.rules.rule import Candidate, Refusal, Verdict, attempt
+
+_CURE = "jax_softmax.linear_log_prob holds one chunk of the logits, for one more product"
+
+
+def find(facts: Facts) -> Iterator[Verdict]:
+    if facts.has_tangents:
+        return
+    for members, readers in facts.of(row_losses.families):
+        parts = [part for reader in readers for part in reader.parts]
+        if not any(part.labels for part in parts) or not cost.may_pay(parts[0].rows.shape):
+            continue
+        try:
+            passes = row_losses.Passes(facts, parts, row_losses.ways_to_read(facts, parts))
+        except Refusal:  # The rule for row losses gives the reason.
+            continue
+        product = product_of(passes.kernels[0].logits, facts.terms)
+        if product is None or not (layout := cost.best_layout(product, facts.speeds)):
+            continue
+        subjects, hints = facts.subjects(members), list[Refusal]()
+        yield from attempt(subjects, _propose, facts, members, readers, passes, layout, hints)
+        yield from (dataclasses.replace(hint, subjects=subjects) for hint in hints)
+
+
+def _propose(
+    facts: Facts,
+    members: Softmaxes,
+    readers: Sequence[Reader],
+    passes: row_losses.Passes,
+    layout: cost.Layout,
+    hints: list[Refusal],
+) -> Candidate:
+    """`hints` gains the reason why a gradient would take a fourth product, if it would."""
+    if any(logits.guard for logits in passes.logits.values()):
+        raise Refusal("its logits are tested at run time, for a clip or a NaN", cure=_CURE)
+    product = layout.product
+    chunk = Chunk(product, passes.kernels, readers, layout.chunk_size)
+    try:
+        total = find_total(facts.graph, product, readers)
+    except Refusal as obstacle:
+        total = None
+        hints.append(dataclasses.replace(obstacle, cure=_CURE))
+
+    survivors = storage.Survivors([total.value] if total else [])
+    needed = [reader for reader in readers if survivors.needs(reader.value)]
+    call = Call(product, chunk, passes, readers, total, needed)
+    rows = row_losses_cost.estimate(
+        facts.speeds, readers, passes.logits, passes.kernels, call.inputs
+    )
+    absorbed = ["product", *(name for logits in passes.logits.values() for name in logits.absorbed)]
+    absorbed += ["argmax"] * bool(chunk.guesses) + ["weighted sum"] * bool(total)
+    normalised = [value for value, found in members.items() if found.function != "logsumexp"]
+    return Candidate(
+        subjects=facts.subjects(members),
+        inputs=call.inputs,
+        outputs=call.outputs,
+        build=call,
+        estimate=cost.estimate(layout, rows, bool(total), chunk.head.is_plain_loss),
+        interior=[*product.node.outputs, *normalised],
+        kernel="linear_cross_entropy" if total else "linear_log_prob",
+        absorbed=absorbed,
+    )
