@@ -17,15 +17,19 @@ Isolated = tuple[Callable[[], Any], Callable[[Any], Any]]
 _OBJECT = object()  # Holds the place of one that is returned.
 
 
+def is_object(candidate: Any) -> bool:
+    nnx: Any = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(candidate, nnx.Pytree | nnx.Variable)
+
+
 @contextlib.contextmanager
 def isolated(function: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[Isolated]:
     nnx: Any = sys.modules.get("flax.nnx")
-    kinds = (nnx.Pytree, nnx.Variable) if nnx else ()
-    if isinstance(function, kinds):
+    if is_object(function):
         function, args = operator.call, (function, *args)
-    elif isinstance(owner := getattr(function, "__self__", None), kinds):
+    elif is_object(owner := getattr(function, "__self__", None)):
         function, args = function.__func__, (owner, *args)  # type: ignore[attr-defined]
-    objects, with_objects = taken_out((args, kwargs), lambda leaf: isinstance(leaf, kinds))
+    objects, with_objects = taken_out((args, kwargs), is_object)
     if not objects:
         yield functools.partial(function, *args, **kwargs), lambda result: result
         return
@@ -34,11 +38,11 @@ def isolated(function: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[I
 
     def call() -> Any:
         with nnx.merge_context(tag, True) as inner:
-            copies = inner.merge(structure, jax.tree.map(lambda array: array, state))
+            copies = inner.merge(structure, jax.tree.map(_copied, state, is_leaf=is_object))
         before = _snapshot(nnx, copies)
         args, kwargs = with_objects(copies)
         result = function(*args, **kwargs)
-        returned, with_returned = taken_out(result, lambda leaf: isinstance(leaf, kinds))
+        returned, with_returned = taken_out(result, is_object)
         after = _snapshot(nnx, copies)
         if returned or after[0] != before[0]:
             with nnx.split_context(tag) as inner:
@@ -64,6 +68,13 @@ def isolated(function: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[I
         with nnx.split_context(tag) as outer:
             structure, state = outer.split(objects)
         yield call, finish
+
+
+def _copied(entry: Any) -> Any:
+    """A ref is given bare, since nnx would copy one inside a variable, and its updates be lost."""
+    if is_object(entry) and isinstance(ref := entry.get_raw_value(), jax.Ref):
+        return ref
+    return jax.tree.map(lambda array: array, entry)
 
 
 def _snapshot(nnx: Any, objects: list[Any]) -> tuple[Any, dict[Any, tuple[Any, list[Any]]]]:

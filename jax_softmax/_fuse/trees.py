@@ -1,4 +1,4 @@
-"""Takes some leaves out of a pytree, and puts others in their place."""
+"""Takes some leaves out of a pytree and puts others in their place, as tracing a call needs."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -21,3 +21,15 @@ def taken_out(
         )
 
     return list(filter(is_taken, leaves)), filled
+
+
+def traced(call: Callable[[], Any]) -> tuple[Any, Callable[[list[Any]], Any]]:
+    """The call's jaxpr, with the arrays that it reads as constants, and a way to its result."""
+    ways = []
+
+    def traced_results() -> list[Any]:
+        tracers, rebuild = taken_out(call(), lambda leaf: isinstance(leaf, jax.core.Tracer))
+        ways.append(rebuild)
+        return tracers
+
+    return jax.make_jaxpr(traced_results)(), ways[0]

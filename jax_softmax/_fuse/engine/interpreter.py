@@ -12,20 +12,20 @@ from jax.extend import core, linear_util, source_info_util
 
 from jax_softmax._backends import choice
 from jax_softmax._fuse.engine import order
-from jax_softmax._fuse.engine.plan import Plan, jaxprs_of, make_plan
-from jax_softmax._fuse.ir.graph import SIMPLE, Node, Value, body, constants, variables
+from jax_softmax._fuse.engine.plan import Plan, make_plan
+from jax_softmax._fuse.ir import releases
+from jax_softmax._fuse.ir.graph import SIMPLE, Node, Value
+from jax_softmax._fuse.ir.releases import body, constants, variables
 from jax_softmax._fuse.model.cost import Mode
 from jax_softmax._fuse.rules.rule import Candidate, conformed
 from jax_softmax._fuse.rules.tangents import switched_by_differentiation
 
 # These trace their bodies again when they are bound, in a context of their own.
 _BOUND_AS_FUNCTIONS = ("shard_map", "custom_jvp_call", "custom_vjp_call", "closed_call")
-_RULES = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "fwd_jaxpr_thunk"}
+RULE_PARAMETERS = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "fwd_jaxpr_thunk"}
 
 # Steps that mean the same inside a jit, and that each layer of a model repeats.
 _COMMON = SIMPLE - {"pvary", "stop_gradient"} | {"dot_general", "split", "unstack"}
-# Since JAX 0.11, True inlines only during lowering.
-_WHILE_TRACING: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
 # JAX compiles a jaxpr once, so an eager caller must get the same one each time.
 _retraced: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -101,21 +101,19 @@ def _staging_tracer() -> type:
     return classes[0]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=_WHILE_TRACING)
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=releases.INLINE_WHILE_TRACING)
 def _apply(primitive: Any, params: Any, *inputs: Any) -> Any:
     return primitive.bind(*inputs, **dict(params))
 
 
 def _changed_params(node: Node, plan: Plan) -> dict[str, Any]:
-    changed: dict[str, Any] = {}
     replacement = _deferred if node.name in _BOUND_AS_FUNCTIONS else _traced_again
+    old, new = releases.bodies(node.equation), {}
     for parameter, plans in plan.inner[node].items():
-        pairs = zip(jaxprs_of(node, parameter), plans, strict=True)
-        new = tuple(
-            jaxpr if inner.steps is None else replacement(jaxpr, inner) for jaxpr, inner in pairs
-        )
-        changed[parameter] = new if isinstance(node.params[parameter], tuple) else new[0]
-    if (rule := node.params.get(_RULES.get(node.name, ""))) is not None:
+        pairs = zip(old[parameter], plans, strict=True)
+        new[parameter] = [j if inner.steps is None else replacement(j, inner) for j, inner in pairs]
+    changed = releases.with_bodies(node.equation, new)
+    if (rule := node.params.get(RULE_PARAMETERS.get(node.name, ""))) is not None:
         has_tangents = node.name == "custom_jvp_call" or plan.surroundings.has_tangents
         around = plans[0].surroundings._replace(origins=(), has_tangents=has_tangents)
 
@@ -124,7 +122,9 @@ def _changed_params(node: Node, plan: Plan) -> dict[str, Any]:
             inner = make_plan(jaxpr, around)
             return jaxpr if inner.steps is None else _deferred(jaxpr, inner), *rest
 
-        changed[_RULES[node.name]] = linear_util.wrap_init(fused_rule, debug_info=rule.debug_info)
+        changed[RULE_PARAMETERS[node.name]] = linear_util.wrap_init(
+            fused_rule, debug_info=rule.debug_info
+        )
     return changed
 
 
@@ -143,9 +143,7 @@ def _traced_again(jaxpr: Any, plan: Plan) -> Any:
         if constants(traced) and not closed_over:
             # They come from a call that was opened. A checkpoint can hold them only inside one.
             traced = jax.make_jaxpr(jax.jit(function))(*types)
-        if body(jaxpr) is jaxpr and body(traced) is not traced:
-            traced = traced.jaxpr
-        known[key] = traced
+        known[key] = releases.in_form_of(jaxpr, traced)
     return known[key]
 
 
@@ -159,16 +157,22 @@ class _Deferred(core.Primitive):
 
 
 _deferred_p = _Deferred("jax_softmax_fused")
+_KEPT = core.Effect()
+
+
+def deferred_equation(
+    function: Callable[..., Any], inputs: list[Any], outputs: list[Any], is_kept: bool = False
+) -> Any:
+    """One that `is_kept` runs in its place, even if nothing reads its outputs."""
+    effects = {_KEPT} if is_kept else core.no_effects
+    return core.new_jaxpr_eqn(inputs, outputs, _deferred_p, {"function": function}, effects)
 
 
 def _deferred(jaxpr: Any, plan: Plan) -> Any:
     """A jaxpr of the same type, whose one equation runs the plan."""
-    old = body(jaxpr)
-    results = [core.Var(atom.aval) for atom in old.outvars]
-    params = {"function": functools.partial(run, jaxpr, plan)}
-    equation = core.new_jaxpr_eqn(variables(jaxpr), results, _deferred_p, params, core.no_effects)
-    new = old.replace(eqns=[equation], outvars=results)
-    return new if old is jaxpr else jaxpr.replace(jaxpr=new)
+    results = [core.Var(atom.aval) for atom in body(jaxpr).outvars]
+    equation = deferred_equation(functools.partial(run, jaxpr, plan), variables(jaxpr), results)
+    return releases.with_changes(jaxpr, eqns=[equation], outvars=results)
 
 
 def _run_candidate(candidate: Candidate, inputs: Sequence[Any]) -> Sequence[Any]:

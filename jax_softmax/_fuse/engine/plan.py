@@ -2,28 +2,25 @@
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from jax_softmax._backends import choice
 from jax_softmax._fuse.engine import order, report, selector
-from jax_softmax._fuse.ir import storage
-from jax_softmax._fuse.ir.graph import Graph, Node, body, is_from
+from jax_softmax._fuse.ir import releases, storage
+from jax_softmax._fuse.ir.graph import SIMPLE, Graph, Node
+from jax_softmax._fuse.ir.releases import body, is_from
 from jax_softmax._fuse.model.speeds import SPEEDS
 from jax_softmax._fuse.rules.all_rules import RULES
 from jax_softmax._fuse.rules.facts import Facts
 from jax_softmax._fuse.rules.rule import Refusal, Verdict
 
-# The primitives that are looked into, and their parameters that hold jaxprs.
-BODIES = {name: (parameter,) for name, parameter in storage.INLINED_BY_XLA.items()} | {
-    "scan": ("jaxpr",),
-    "while": ("cond_jaxpr", "body_jaxpr"),
-    "cond": ("branches",),
-}
+# The primitives whose bodies can be replaced. In any other's, softmaxes are only reported.
+_OPENED = storage.INLINED_BY_XLA | {"scan", "while", "cond"}
 # Every rule needs one of these, so a body with none, such as an activation function, is skipped.
-_TELLING = {*BODIES, "reduce_sum", "sort", "top_k"}
+_TELLING = ("reduce_sum", "sort", "top_k")
 
 _DIFFERENTIATED = "it is already differentiated: write jax.grad(fuse(f)), not fuse(jax.grad(f))"
 
@@ -39,14 +36,19 @@ class Surroundings(NamedTuple):
     has_tangents: bool = False
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Plan:
     graph: Graph
     surroundings: Surroundings
-    findings: list[report.Finding] = dataclasses.field(default_factory=list)
+    # Findings and inner plans, each with its place in the program.
+    parts: "list[tuple[int, report.Finding | Plan]]" = dataclasses.field(default_factory=list)
     steps: list[order.Step] | None = None  # None if nothing changes.
     # For each node with a body that changes, the plans of the jaxprs in each parameter.
     inner: "dict[Node, dict[str, list[Plan]]]" = dataclasses.field(default_factory=dict)
+
+    def findings(self) -> Iterator[report.Finding]:
+        for _, part in sorted(self.parts, key=lambda pair: pair[0]):
+            yield from part.findings() if isinstance(part, Plan) else [part]
 
 
 def outermost(platform: str | None, opens_calls: bool) -> Surroundings:
@@ -71,12 +73,11 @@ def make_plan(jaxpr: Any, around: Surroundings, known: dict[Any, Plan] | None = 
         return known[key]
     graph = Graph(jaxpr, around.origins, around.opens_calls, around.unread)
     plan = known[key] = Plan(graph, around)
-    findings = []
     for node in graph.nodes:
         if bodies := _inner_plans(node, around, known):
             plans = [inner for group in bodies.values() for inner in group]
-            findings += [(node.index, finding) for inner in plans for finding in inner.findings]
-            if any(inner.steps is not None for inner in plans):
+            plan.parts += [(node.index, inner) for inner in plans if inner.parts]
+            if node.name in _OPENED and any(inner.steps is not None for inner in plans):
                 plan.inner[node] = bodies
 
     facts = Facts(graph, around.platform, around.has_tangents)
@@ -91,16 +92,8 @@ def make_plan(jaxpr: Any, around: Surroundings, known: dict[Any, Plan] | None = 
     ]
     if _DIFFERENTIATED in reasons.values() or _hides_a_differentiated_softmax(graph, around):
         warnings.warn(f"fuse left a softmax to XLA, because {_DIFFERENTIATED}", stacklevel=2)
-    decisions = _decide(plan, facts, verdicts)
-    findings += report.findings(reasons, decisions)
-    plan.findings = [finding for _, finding in sorted(findings, key=lambda pair: pair[0])]
+    plan.parts += report.findings(reasons, _decide(plan, facts, verdicts))
     return plan
-
-
-def jaxprs_of(node: Node, parameter: str) -> tuple[Any, ...]:
-    held = node.params.get(parameter)
-    jaxprs = held if isinstance(held, tuple) else (held,)
-    return jaxprs if all(hasattr(body(jaxpr), "eqns") for jaxpr in jaxprs) else ()
 
 
 def _decide(
@@ -126,22 +119,30 @@ def _decide(
 
 
 def _inner_plans(node: Node, around: Surroundings, known: dict[Any, Plan]) -> dict[str, list[Plan]]:
+    if node.name in SIMPLE or node.name == "pallas_call":
+        return {}
     plans = {}
-    for parameter in BODIES.get(node.name, ()):
-        jaxprs = jaxprs_of(node, parameter)
-        is_ours = any(is_from(jaxpr, "jax_softmax") for jaxpr in jaxprs)
-        steps = (equation.primitive.name for jaxpr in jaxprs for equation in body(jaxpr).eqns)
-        if is_ours or _TELLING.isdisjoint(steps):
+    for parameter, jaxprs in releases.bodies(node.equation).items():
+        if any(is_from(jaxpr, "jax_softmax") for jaxpr in jaxprs) or not any(map(_tells, jaxprs)):
             continue
+        obstacle = _obstacle(node, around)
+        if node.name not in _OPENED:
+            obstacle = obstacle or f"it lies inside `{node.name}`, which fuse does not open"
+        elif node.request:
+            obstacle = obstacle or f"a kernel would drop {node.request}"
         is_compiled_alone = node.name == "jit" and not around.opens_calls
         inner = around._replace(
             opens_calls=True,
-            obstacle=_obstacle(node, around),
+            obstacle=obstacle,
             origins=() if is_compiled_alone else storage.origins(node, body(jaxprs[0]).invars),
             unread=storage.unread_results(node) if around.opens_calls else frozenset(),
         )
         plans[parameter] = [make_plan(jaxpr, inner, known) for jaxpr in jaxprs]
     return plans
+
+
+def _tells(jaxpr: Any) -> bool:
+    return any(e.primitive.name in _TELLING or releases.bodies(e) for e in body(jaxpr).eqns)
 
 
 def _obstacle(node: Node | None, around: Surroundings) -> str | None:

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from jax.extend import source_info_util
 
 from jax_softmax._fuse.engine.selector import Decision
-from jax_softmax._fuse.ir.graph import Node, Value, is_from
+from jax_softmax._fuse.ir.graph import Node, Value
+from jax_softmax._fuse.ir.releases import is_from
 from jax_softmax._fuse.rules.facts import Subject
 from jax_softmax._fuse.rules.rule import Refusal
 
@@ -99,7 +100,7 @@ def _source(node: Node) -> str:
 
 
 def _is_library(call: Node) -> bool:
-    return call.has_rule or call.is_ours or is_from(call.params["jaxpr"], "jax")
+    return call.has_rule or call.is_ours or is_from(call.callee, "jax")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

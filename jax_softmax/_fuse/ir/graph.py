@@ -2,8 +2,6 @@
 
 import collections
 import dataclasses
-import os
-import sys
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
@@ -11,7 +9,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jax_softmax._fuse.ir import own_calls
+from jax_softmax._fuse.ir import own_calls, releases
+from jax_softmax._fuse.ir.releases import body, constants, function_name, is_from, variables
 
 ELEMENTWISE = frozenset(
     """abs add add_any and atan2 cbrt ceil clamp convert_element_type copy cos div eq erf erf_inv
@@ -27,8 +26,10 @@ SIMPLE = ELEMENTWISE | VIEWS | {"concatenate", "gather", "iota", "reduce_max", "
 
 # Custom derivatives that are known to be their function's true one. Any other is a user's.
 _TRUE_RULES = {"_softmax": "jax", "_logsumexp_impl": "jax", "weighted_logsoftmax": "optax"}
+_CUSTOM_JVPS = ("custom_jvp_call", "custom_jvp3")
 # A larger function that is called several times is planned once, and stays a call.
 _MOST_EQUATIONS_REPEATED = 40
+_LARGEST_EAGER_CONSTANT = 2**14
 
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)
@@ -38,6 +39,7 @@ class Value:
     data: Any = None  # A constant's contents.
     origin: str = "stored"  # For an input: "stored", "sliced" from what is, or "computed".
     is_output: bool = False
+    is_stored: bool | None = None  # `storage.is_stored` keeps its answer here.
     users: "list[Node]" = dataclasses.field(default_factory=list)
 
     @property
@@ -82,9 +84,7 @@ class Node:
     @property
     def has_rule(self) -> bool:
         """Of a call: whether it has a derivative of its own, and so stays whole if it stays."""
-        return self.name == "custom_jvp_call" or (
-            self.is_ours and self.params["name"] == "_logsumexp"
-        )
+        return self.name in _CUSTOM_JVPS or (self.is_ours and own_calls.is_logsumexp(self.callee))
 
     @property
     def is_ours(self) -> bool:
@@ -96,11 +96,12 @@ class Node:
 
     @property
     def request(self) -> str | None:
-        """What the code asks of this step beyond its result, as the user would spell it."""
-        asked = {f"`{name}=`": self.params.get(name) for name in ("accuracy", "reduction_order")}
-        asked["`set_xla_metadata`"] = self.equation.ctx.xla_metadata
-        asked["`compute_on`"] = getattr(self.equation.ctx, "compute_type", None)
-        return next((name for name, wish in asked.items() if wish), None)
+        return next(iter(releases.requests(self.equation)), None)
+
+    @property
+    def callee(self) -> Any:
+        """The first jaxpr that it runs, or None."""
+        return next((jaxprs[0] for jaxprs in releases.bodies(self.equation).values()), None)
 
     @property
     def name_stack(self) -> Any:
@@ -126,7 +127,11 @@ class Graph:
         self._known: dict[Any, Any] = {}
         self.inputs = [Value(variable.aval) for variable in variables(jaxpr)]
         for value, constant in zip(self.inputs, constants(jaxpr), strict=False):
-            value.data = None if isinstance(constant, jax.core.Tracer) else constant
+            # A graph is full of cycles. Outside jit, they would keep a dead array from being freed.
+            is_small = opens_all or getattr(constant, "size", 0) <= _LARGEST_EAGER_CONSTANT
+            value.data = (
+                constant if is_small and not isinstance(constant, jax.core.Tracer) else None
+            )
         for value, origin in zip(self.inputs[::-1], origins[::-1], strict=False):
             value.origin = origin
         self.outputs = self._add(jaxpr, self.inputs, ())
@@ -146,7 +151,7 @@ class Graph:
         equations = body(jaxpr).eqns
         repeats = collections.Counter(id(e.params.get("jaxpr")) for e in equations)
         for equation in equations:
-            name = equation.primitive.name
+            name = releases.name_of(equation)
             node = Node(equation, name, read(equation.invars), len(self.nodes), calls)
             callee = self._callee(node, repeats)
             if callee is None:
@@ -164,20 +169,20 @@ class Graph:
 
     def _callee(self, node: Node, repeats: collections.Counter[int]) -> Any:
         """The jaxpr to put in a node's place, if it is a call that means no more than its body."""
-        if node.name not in ("jit", "custom_jvp_call") or node.equation.effects:
+        if node.name not in ("jit", *_CUSTOM_JVPS) or node.equation.effects:
             return None
-        if node.name == "custom_jvp_call":
-            callee = node.params.get("call_jaxpr")
-            package = callee and _TRUE_RULES.get(function_name(callee))
-            return callee if package and is_from(callee, package) else None
-        callee = node.params["jaxpr"]
+        callee = node.callee
+        if node.name in _CUSTOM_JVPS:
+            package = _TRUE_RULES.get(function_name(callee))
+            is_fit = len(variables(callee)) == len(constants(callee)) + len(node.inputs)
+            return callee if package and is_fit and is_from(callee, package) else None
         if not _is_plain_jit(node):
             return None
         if node.is_ours:
             inputs, outputs = (
                 [a.aval for a in atoms] for atoms in (node.inputs, node.equation.outvars)
             )
-            return own_calls.spelled_out(node.params["name"], body(callee), inputs, outputs)
+            return own_calls.spelled_out(callee, inputs, outputs)
         is_cheap = repeats[id(callee)] == 1 or len(body(callee).eqns) <= _MOST_EQUATIONS_REPEATED
         return callee if is_cheap and (self._opens_all or is_from(callee, "jax")) else None
 
@@ -237,31 +242,8 @@ def _is_plain_jit(node: Node) -> bool:
         or any(params.get("donated_invars", ()))
         or params.get("compiler_options_kvs")
         or node.request
+        or releases.is_inlined_by_request(node.equation)
     )
-
-
-def body(jaxpr: Any) -> Any:
-    """Until JAX 0.11, a jaxpr and its constants were two objects."""
-    return getattr(jaxpr, "jaxpr", jaxpr)
-
-
-def constants(jaxpr: Any) -> Sequence[Any]:
-    return getattr(jaxpr, "consts", ())
-
-
-def variables(jaxpr: Any) -> list[Any]:
-    return [*body(jaxpr).constvars, *body(jaxpr).invars]
-
-
-def function_name(jaxpr: Any) -> str:
-    return body(jaxpr).debug_info.func_name
-
-
-def is_from(jaxpr: Any, package: str) -> bool:
-    """Whether the traced function's source is in that package."""
-    path = getattr(sys.modules.get(package), "__file__", None)
-    source = body(jaxpr).debug_info.func_src_info
-    return path is not None and f" at {os.path.dirname(path)}{os.sep}" in source
 
 
 def is_array(value: Value) -> bool:

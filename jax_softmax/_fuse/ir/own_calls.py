@@ -5,16 +5,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
+from jax_softmax._api.logsumexp import _logsumexp
+from jax_softmax._api.softmax import _normalise
 from jax_softmax._backends.choice import KERNEL_DTYPES
+from jax_softmax._fuse.ir import releases
+from jax_softmax._fuse.ir.releases import body, function_name
 from jax_softmax._primitive.kernel import kernel_p
 from jax_softmax._primitive.rows import RowKernel
 
 
-def spelled_out(name: str, jaxpr: Any, inputs: list[Any], outputs: list[Any]) -> Any:
+def is_logsumexp(jaxpr: Any) -> bool:
+    return function_name(jaxpr) == _logsumexp.__name__
+
+
+def spelled_out(jaxpr: Any, inputs: list[Any], outputs: list[Any]) -> Any:
     """Its jaxpr, if it has no option but `where` and `dtype`, and names no backend."""
-    steps = list(_equations(jaxpr)) if name in ("_normalise", "_logsumexp") else []
+    is_softmax = function_name(jaxpr) == _normalise.__name__
+    steps = list(_equations(body(jaxpr))) if is_softmax or is_logsumexp(jaxpr) else []
     equations = [step for step in steps if step.primitive is kernel_p]
     if len(equations) != 1 or len(outputs) != 1 or inputs[0].dtype not in KERNEL_DTYPES:
         return None
@@ -34,7 +42,7 @@ def spelled_out(name: str, jaxpr: Any, inputs: list[Any], outputs: list[Any]) ->
 
     def in_jax(x: jax.Array, where: jax.Array | None = None) -> jax.Array:
         x = x.astype(jnp.float32)
-        if name == "_normalise":
+        if is_softmax:
             return getattr(jax.nn, call.op.name)(x, call.axes, where).astype(result.dtype)
         sums = jax.nn.logsumexp(x, call.axes, keepdims=result.ndim == x.ndim, where=where)
         return sums.astype(result.dtype)
@@ -44,5 +52,7 @@ def spelled_out(name: str, jaxpr: Any, inputs: list[Any], outputs: list[Any]) ->
 
 def _equations(jaxpr: Any) -> Iterator[Any]:
     yield from jaxpr.eqns
-    for inner in core.subjaxprs(jaxpr):
-        yield from _equations(inner)
+    for equation in jaxpr.eqns:
+        for jaxprs in releases.bodies(equation).values():
+            for inner in jaxprs:
+                yield from _equations(body(inner))

@@ -1,5 +1,6 @@
 """Foresees which arrays XLA keeps in memory, and which it computes inside their readers."""
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,9 +14,9 @@ from jax_softmax._fuse.ir.graph import (
     Graph,
     Node,
     Value,
-    body,
     is_array,
 )
+from jax_softmax._fuse.ir.releases import body
 from jax_softmax._fuse.ir.terms import Term, is_widening
 from jax_softmax._fuse.ir.views import views_of
 
@@ -27,20 +28,24 @@ _UNFUSED = frozenset(
     | {"reduce_scatter", "ppermute", "jax_softmax"}
 )
 _COPIES = frozenset({"slice", "dynamic_slice", "transpose"})
-# XLA puts the bodies of these in their place. The values are the parameters that hold them.
-INLINED_BY_XLA = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "shard_map": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
+_CALLS = frozenset({"jit", "remat2", "remat3", "shard_map", "closed_call", "xla_metadata_call"})
+# XLA puts the bodies of these in their place.
+INLINED_BY_XLA = _CALLS | {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
 _FARTHEST = 64
+
+# For each body, which of its results are stored, and which of its arguments must be.
+_stored_results: weakref.WeakKeyDictionary[Any, list[bool]] = weakref.WeakKeyDictionary()
+_stored_arguments: weakref.WeakKeyDictionary[Any, list[bool]] = weakref.WeakKeyDictionary()
 
 
 def is_stored(value: Value) -> bool:
     """Whether a kernel can read the value without making XLA write anything more."""
+    if value.is_stored is None:
+        value.is_stored = _is_stored(value)
+    return value.is_stored
+
+
+def _is_stored(value: Value) -> bool:
     while (node := value.node) and _is_free(node):
         value = node.inputs[0]
     if node is None:
@@ -50,9 +55,11 @@ def is_stored(value: Value) -> bool:
         return True
     if node.name == "transpose" and _swaps_factors(node):
         return True
-    if callee := _callee(node):
-        inner = Graph(callee, ["computed"] * len(node.inputs))
-        return is_stored(inner.outputs[node.outputs.index(value)])
+    if node.name in INLINED_BY_XLA:
+        if (callee := node.callee) not in _stored_results:
+            inner = Graph(callee, ["computed"] * len(node.inputs))
+            _stored_results[callee] = list(map(is_stored, inner.outputs))
+        return _stored_results[callee][node.outputs.index(value)]
     return any(user.name in _UNFUSED for user in value.users)
 
 
@@ -77,7 +84,7 @@ def origins(node: Node, body_inputs: Sequence[Any]) -> tuple[str, ...]:
 
 def unread_results(node: Node) -> frozenset[int]:
     """The places of the results of a node's body that nothing needs, and that XLA will drop."""
-    if node.name not in ("jit", "remat2", "shard_map", "closed_call", "cond", "scan"):
+    if node.name not in _CALLS | {"cond", "scan"}:
         return frozenset()
     places = list(range(len(node.outputs)))
     if node.name == "scan":  # The next round reads a carry, which alone keeps the body's shape.
@@ -105,10 +112,10 @@ def must_be_stored(value: Value, depth: int = 0) -> bool:
         if user.name in MARKS | VIEWS - {"slice"} and depth < _FARTHEST:
             if must_be_stored(user.outputs[0], depth + 1):
                 return True
-        elif callee := _callee(user):
-            inner = Graph(callee)
-            arguments = inner.inputs[len(inner.inputs) - len(user.inputs) :]
-            if must_be_stored(arguments[user.inputs.index(value)]):
+        elif user.name in INLINED_BY_XLA:
+            if (callee := user.callee) not in _stored_arguments:
+                _stored_arguments[callee] = list(map(must_be_stored, Graph(callee).inputs))
+            if _stored_arguments[callee][user.inputs.index(value) - len(user.inputs)]:
                 return True
     return False
 
@@ -140,7 +147,7 @@ class Survivors:
         """The surviving steps that read the value, or read something elementwise of it."""
         found, pending, seen = [], [value], set[Node]()
         while pending and len(seen) < _FARTHEST:
-            for user in pending.pop().users:
+            for user in pending.pop().users[:_FARTHEST]:
                 if user in seen or not self._survives(user, 0):
                     continue
                 seen.add(user)
@@ -156,8 +163,8 @@ class Survivors:
 
     def _survives(self, node: Node, depth: int) -> bool:
         outputs = [value for value in node.outputs if value not in self.replaced]
-        is_pure_call = node.name == "custom_jvp_call" and not node.equation.effects
-        if outputs and node.name not in SIMPLE and not is_pure_call:
+        is_pure_call = node.name == "custom_jvp_call"
+        if node.equation.effects or (outputs and node.name not in SIMPLE and not is_pure_call):
             return True
         return any(self.needs(value, depth) for value in outputs)
 
@@ -212,11 +219,6 @@ def _swaps_factors(transpose: Node) -> bool:
     orders = (swapped, transpose.params["permutation"])
     first, second = ([axis for axis in order if source.shape[axis] != 1] for order in orders)
     return first == second
-
-
-def _callee(node: Node) -> object:
-    callee = node.params.get(INLINED_BY_XLA.get(node.name, ""))
-    return callee if callee is not None and hasattr(body(callee), "eqns") else None
 
 
 def is_temporary(value: Value) -> bool:

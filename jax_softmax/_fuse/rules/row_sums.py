@@ -15,7 +15,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_softmax._fuse.ir import storage
-from jax_softmax._fuse.ir.graph import ELEMENTWISE, Node, Value, body, is_from
+from jax_softmax._fuse.ir.graph import ELEMENTWISE, Node, Value
+from jax_softmax._fuse.ir.releases import body, is_from
 from jax_softmax._fuse.ir.terms import Term
 from jax_softmax._fuse.match.logits import Logits, candidates
 from jax_softmax._fuse.match.normalisers import Distribution, Normalised

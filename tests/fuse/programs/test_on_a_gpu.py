@@ -123,7 +123,7 @@ def test_planning_grows_linearly_with_the_layers():
         jaxpr = jax.make_jaxpr(loss)(params, jax.ShapeDtypeStruct((8, 1025), jnp.int32))
         with cProfile.Profile() as profile:
             plan = make_plan(jaxpr, Surroundings("gpu"))
-        assert sum(finding.kernel == "attention" for finding in plan.findings) == layers
+        assert sum(finding.kernel == "attention" for finding in plan.findings()) == layers
         return sum(entry.callcount for entry in profile.getstats())
 
     _, few, more, most = map(calls, (1, 2, 4, 20))  # The first fills JAX's caches.
