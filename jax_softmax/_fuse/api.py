@@ -16,8 +16,8 @@ from jax_softmax._fuse.engine import closures, interpreter
 from jax_softmax._fuse.engine.plan import make_plan, outermost
 from jax_softmax._fuse.engine.report import Finding, Report
 from jax_softmax._fuse.ir.releases import constants
+from jax_softmax._fuse.ir.trees import taken_out, traced
 from jax_softmax._fuse.model.speeds import SPEEDS
-from jax_softmax._fuse.trees import taken_out, traced
 
 _Params = ParamSpec("_Params")
 _Result = TypeVar("_Result", covariant=True)

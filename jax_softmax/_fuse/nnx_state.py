@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jax_softmax._fuse.trees import taken_out
+from jax_softmax._fuse.ir.trees import taken_out
 
 # A call to trace, and what takes its result and then updates the originals.
 Isolated = tuple[Callable[[], Any], Callable[[Any], Any]]

@@ -14,13 +14,17 @@ from jax_softmax._backends.extension import native
 from jax_softmax._ops.op import RowOp
 
 PACKAGE = Path(jax_softmax.__file__).parent
-# From the top down. A module imports from its own layer and those below it.
-LAYERS = ("", "_fuse", "_api", "_ops", "_primitive", "_backends", "ascend", "_native")
+# For each package, its folders from the top down. "" stands for its own files. A module imports
+# from its own layer and those below it.
+LAYERS = {
+    "jax_softmax": ("", "_fuse", "_api", "_ops", "_primitive", "_backends", "ascend", "_native"),
+    "jax_softmax._fuse": ("", "engine", "rules", "model", "match", "ir"),
+}
 MODULES = {
     ".".join(("jax_softmax", *path.relative_to(PACKAGE).with_suffix("").parts)).removesuffix(
         ".__init__"
     ): path
-    for pattern in ("*.py", "*.pyi", "[_a]*/**/*.py")
+    for pattern in ("*.py", "*.pyi", "*/**/*.py")
     for path in PACKAGE.glob(pattern)
 }
 
@@ -37,15 +41,40 @@ def imports_of(module):
                 yield from [name for name in candidates if name in MODULES][:1]
 
 
-def depth(module):
-    folder = [*module.split("."), ""][1]
-    return LAYERS.index(folder) if folder in LAYERS else 0
+def upward(edges):
+    """The imports that go from a layer to one above it."""
+
+    def depth(package, module):
+        folder = module.removeprefix(package).removeprefix(".").partition(".")[0]
+        return LAYERS[package].index(folder) if folder in LAYERS[package] else 0
+
+    return [
+        (module, other)
+        for module, other in edges
+        for package in LAYERS
+        if module.startswith(package) and other.startswith(package)
+        if depth(package, other) < depth(package, module)
+    ]
 
 
 def test_no_module_imports_from_a_layer_above_it():
     edges = [(module, other) for module in MODULES for other in imports_of(module)]
     assert ("jax_softmax._api.softmax", "jax_softmax._ops.softmax") in edges
-    assert [(module, other) for module, other in edges if depth(other) < depth(module)] == []
+    assert upward(edges) == []
+
+
+@pytest.mark.parametrize(
+    "edge", [("_ops.linear.chunks", "_api.softmax"), ("_fuse.ir.graph", "_fuse.rules.head.cost")]
+)
+def test_an_upward_import_deep_in_a_folder_is_caught(edge):
+    assert upward([tuple(f"jax_softmax.{module}" for module in edge)])
+
+
+def test_every_file_and_every_layer_is_covered():
+    assert set(PACKAGE.rglob("*.py")) <= set(MODULES.values())
+    for package, layers in LAYERS.items():
+        folders = {path.parent.name for path in MODULES[package].parent.glob("*/__init__.py")}
+        assert folders <= set(layers)
 
 
 def test_no_imports_form_a_circle():

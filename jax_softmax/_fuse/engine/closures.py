@@ -13,9 +13,8 @@ from typing import Any
 import jax
 from jax.extend import core, linear_util
 
-from jax_softmax._fuse import trees
 from jax_softmax._fuse.engine.interpreter import RULE_PARAMETERS, deferred_equation
-from jax_softmax._fuse.ir import releases
+from jax_softmax._fuse.ir import releases, trees
 from jax_softmax._fuse.ir.releases import body
 
 _RULES = (*RULE_PARAMETERS.values(), "bwd")
