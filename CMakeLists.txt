@@ -4,7 +4,7 @@ project(jax_softmax LANGUAGES CXX)
 # tools/toolchain.py finds nvcc and the local GPU, and sets these for pip and build.py.
 option(JAX_SOFTMAX_CUDA "Build the CUDA kernels" OFF)
 option(JAX_SOFTMAX_EXTENSION "Build the Python extension" ON)
-option(JAX_SOFTMAX_CUDA_CHECK "Build cuda_check, the program that compute-sanitizer runs" OFF)
+option(JAX_SOFTMAX_CUDA_CHECK "Build cuda_check and attention_check, which compute-sanitizer runs" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -52,6 +52,10 @@ endif()
 if(JAX_SOFTMAX_CUDA_CHECK)
   add_executable(cuda_check tests/native/cuda_check.cu)
   target_link_libraries(cuda_check PRIVATE jax_softmax_cuda jax_softmax_declarations)
+  add_executable(attention_check tests/native/attention_check.cu
+    csrc/ffi/attention_call.cc csrc/ffi/arguments.cc csrc/ffi/named_buffers.cc)
+  target_link_libraries(attention_check PRIVATE jax_softmax_cuda)
+  add_dependencies(cuda_check attention_check)
 endif()
 
 if(JAX_SOFTMAX_EXTENSION)

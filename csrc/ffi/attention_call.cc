@@ -65,6 +65,11 @@ class AttentionCall {
     return buffer ? buffer->floats(shape_with({in.query.tokens, in.members})) : nullptr;
   }
 
+  attn::Residuals residuals(const Buffer& max, NamedBuffers& others) const {
+    return {for_each_row(max), for_each_row(others.take("log_sum")),
+            of_queries(others.take("remainder"), in.value.depth)};
+  }
+
   // It is float32, or has the queries' type.
   bool is_float32(const Buffer& buffer) const {
     if (buffer.type != ElementType::kFloat32) buffer.expect_type(type_);
@@ -167,8 +172,12 @@ class AttentionCall {
         per_head<int32_t>(operands.take_if_present("query_offset"), ElementType::kInt32, 0);
     in.lengths = per_head<int32_t>(operands.take_if_present("lengths"), ElementType::kInt32, 0);
     if (const auto bias = operands.take_if_present("bias")) {
-      in.bias = {aligned_data(*bias), is_float32(*bias), head_map(*bias, 3),
-                 full_or_one(*bias, 1, in.query.tokens), full_or_one(*bias, 2, in.key.tokens)};
+      in.bias = {aligned_data(*bias),
+                 is_float32(*bias),
+                 head_map(*bias, 3),
+                 matrix_count(*bias, groups_.size() + 1),
+                 full_or_one(*bias, 1, in.query.tokens),
+                 full_or_one(*bias, 2, in.key.tokens)};
     }
     if (const auto bits = operands.take_if_present("where_bits")) {
       in.where = packed_mask(*bits, operands.take_if_present("where_transposed"));
@@ -269,7 +278,7 @@ attn::Forward decode_attention(const AttentionAttributes& attributes, Buffers op
   problem.output = call.of_queries(call.results.take("output"), in.value.depth);
   problem.lse = call.for_each_row(call.results.take("lse"));
   if (const auto max = call.results.take_if_present("max")) {
-    problem.summaries = {call.for_each_row(max), call.for_each_row(call.results.take("log_sum"))};
+    problem.residuals = call.residuals(*max, call.results);
   } else if (const auto scratch = call.results.take_if_present("scratch")) {
     problem.pieces = checked_size(*scratch, call.own_size(*scratch, 2, 0), kMostPieces, "pieces");
     scratch->floats(call.shape_with({problem.pieces, rows_of_group * (in.value.depth + 2)}));
@@ -287,8 +296,7 @@ attn::Backward decode_attention_grad(const AttentionAttributes& attributes, Buff
   if (packs_heads(attributes.schedule)) refuse("the gradient's schedule must be tiles");
   problem.output = call.of_queries(call.operands.take("output"), in.value.depth);
   problem.d_output = call.of_queries(call.operands.take("d_output"), in.value.depth);
-  problem.summaries = {call.for_each_row(call.operands.take("max")),
-                       call.for_each_row(call.operands.take("log_sum"))};
+  problem.residuals = call.residuals(call.operands.take("max"), call.operands);
   problem.d_lse = call.for_each_row(call.operands.take_if_present("d_lse"));
 
   const Buffer scratch = call.results.take("scratch");

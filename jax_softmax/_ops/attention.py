@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_softmax._backends.attention import calls, plan
-from jax_softmax._backends.attention.settings import LONGEST_SEQUENCE, Settings
+from jax_softmax._backends.attention.settings import LONGEST_SEQUENCE, RESIDUALS, Settings
 from jax_softmax._backends.call import Options, Setting
 from jax_softmax._backends.choice import arithmetic_dtype
-from jax_softmax._backends.mesh import Arrays, Placement, Types, shard_together
+from jax_softmax._backends.mesh import Arrays, Placement, Types, shard_together, with_sharding
 from jax_softmax._ops.operands import only
 from jax_softmax._ops.softmax import Softmax, SoftmaxFunction
 from jax_softmax._ops.weights import or_one
@@ -24,9 +24,6 @@ from jax_softmax._primitive.kernel import Kernel
 
 _OPTIONS = frozenset({"scale", "sink", "bias", "where", "dropout_mask", "query_offset", "lengths"})
 _SUMMED_BY_CALLER = ("scale", "sink")  # Their gradients have a term for each query and head.
-# What only the CUDA kernels read of the forward pass. They stay apart because a large maximum
-# would absorb the logarithm of the sum.
-_SUMMARY = ("max", "log_sum")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,14 +41,14 @@ class _OnCuda(Kernel):
 class AttentionKernel(_OnCuda):
     settings: Settings
     returns_lse: bool
-    saves_summary: bool = False
+    saves_residuals: bool = False
 
     broadcast = _OPTIONS
 
     @property
     def results(self) -> tuple[str, ...]:
-        if self.saves_summary:
-            return ("output", "lse", *_SUMMARY)
+        if self.saves_residuals:
+            return ("output", "lse", *RESIDUALS)
         return self.outputs
 
     @property
@@ -61,7 +58,8 @@ class AttentionKernel(_OnCuda):
     def plain_types(self, types: Types) -> Types:
         query = types["query"]
         output = query.update(shape=(*query.shape[:-1], types["value"].shape[-1]))
-        return dict.fromkeys(("lse", *_SUMMARY), _row_type(query)) | {"output": output}
+        rows = dict.fromkeys(("lse", "max", "log_sum"), _row_type(query))
+        return rows | dict.fromkeys(("output", "remainder"), output)
 
     def define(self, operands: Arrays) -> Arrays:
         query, key, value = _readable_inputs(operands, self.settings)
@@ -86,8 +84,9 @@ class AttentionKernel(_OnCuda):
             row = Softmax.of(setting, arrays).sunk
             lse = jnp.where(row.exp_sum == 0, -jnp.inf, row.max + jnp.log(or_one(row.exp_sum)))
             results["lse"] = jnp.moveaxis(lse[..., 0], -1, -3).reshape(query.shape[:-1])
-        if self.saves_summary:
-            results |= dict.fromkeys(_SUMMARY, jnp.zeros_like(results["lse"]))
+        if self.saves_residuals:
+            results |= dict.fromkeys(("max", "log_sum"), _zeros_like(results["lse"]))
+            results["remainder"] = _zeros_like(results["output"])
         return results
 
     def native(self, operands: Arrays, placement: Placement) -> Arrays:
@@ -102,14 +101,14 @@ class AttentionKernel(_OnCuda):
 
     def without(self, unused: frozenset[str]) -> Self:
         needs_lse = "lse" in self.results and "lse" not in unused
-        if self.saves_summary and not unused.issuperset(_SUMMARY):
+        if self.saves_residuals and not unused.issuperset(RESIDUALS):
             return self
-        return dataclasses.replace(self, returns_lse=needs_lse, saves_summary=False)
+        return dataclasses.replace(self, returns_lse=needs_lse, saves_residuals=False)
 
     # With these two it is also an `Op`.
 
     def forward(self, inputs: Arrays, wanted: tuple[str, ...]) -> tuple[Arrays, Arrays]:
-        found = dataclasses.replace(self, saves_summary=bool(wanted))(inputs)
+        found = dataclasses.replace(self, saves_residuals=bool(wanted))(inputs)
         return {name: found[name] for name in self.outputs}, inputs | found
 
     def pullback(self, residuals: Arrays, cotangents: Arrays, wanted: tuple[str, ...]) -> Arrays:
@@ -141,14 +140,14 @@ class _AttentionGradKernel(_OnCuda):
 
     def define(self, operands: Arrays) -> Arrays:
         """Starts again from the inputs, so that its own derivatives need none of the residuals."""
-        each_row = jnp.zeros_like(operands["lse"])
+        each_row = _zeros_like(operands["lse"])
         moving = {
             name: operands[name] + each_row if name in _SUMMED_BY_CALLER else operands[name]
             for name in self.wanted
         }
         _, pullback = jax.vjp(lambda arrays: self.attention.define(operands | arrays), moving)
-        (gradients,) = pullback({name: operands[f"d_{name}"] for name in self.attention.outputs})
-        return {f"d_{name}": gradient for name, gradient in gradients.items()}
+        (gradients,) = pullback({n: operands[f"d_{n}"] for n in self.attention.outputs})
+        return {f"d_{n}": _sharded_like(moving[n], gradient) for n, gradient in gradients.items()}
 
     def native(self, operands: Arrays, placement: Placement) -> Arrays:
         return calls.backward(self.attention.settings, operands, self.wanted, placement)
@@ -160,6 +159,15 @@ class _AttentionGradKernel(_OnCuda):
 
 def _row_type(query: jax.core.ShapedArray) -> jax.core.ShapedArray:
     return query.update(shape=query.shape[:-1], dtype=arithmetic_dtype(query.dtype))
+
+
+def _sharded_like(model: Array, array: Array) -> Array:
+    """Where no mesh is set, JAX leaves the sharding out of some results' types."""
+    return with_sharding(array, jax.typeof(model).sharding)
+
+
+def _zeros_like(array: Array) -> Array:
+    return _sharded_like(array, jnp.zeros_like(array))
 
 
 def _readable_inputs(operands: Arrays, settings: Settings) -> tuple[Array, Array, Array]:

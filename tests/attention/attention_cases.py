@@ -1,5 +1,7 @@
 """Builds calls of attention, runs them with their gradients, and compares them with float64."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,7 @@ from support import attention_oracle, custom_calls
 
 LOWEST = float(np.finfo(np.float32).min)
 FORWARD, BACKWARD = "jax_softmax_attention_v1", "jax_softmax_attention_grad_v1"
+_MOST_SCORES = 500_000  # The float64 reference would take most of the time.
 DIFFERENTIABLE = ("query", "key", "value", "bias", "scale", "sink")
 
 
@@ -99,6 +102,9 @@ def drawn(seed, *, longest, decodes=False):
     queries = int(one_of(1, 1, rng.integers(2, 9), 33)) if decodes else one_of(keys, length())
     batch, key_heads = one_of((), (2,), (3,), (2, 2)), one_of(1, 2, 3)
     heads = key_heads * one_of(1, 2, 4, 7 if decodes else 3)
+    if math.prod((*batch, heads, queries, keys)) > _MOST_SCORES:
+        batch = batch[:1] and (2,)
+        key_heads, heads = one_of((1, 2), (2, 2))
     depth = int(one_of(64, 128, 256, rng.integers(1, 33) * 8))
     call = inputs(
         queries,

@@ -106,6 +106,7 @@ def test_under_shard_map(check_vma):
 
 @each_kind
 def test_each_gpu_calls_the_kernels_on_its_own_shard(kind):
+    pytest.importorskip("jax_cuda13_plugin", reason="compiling for an H100 needs the CUDA plugin")
     call = sharded_call(tokens=256)
     text = lowered_on(mesh_of(kind, h100.devices(4)), call, SPECS).compile().as_text()
     assert not moves(text)

@@ -111,6 +111,10 @@ def test_a_row_whose_bias_absorbs_its_scores_is_uniform_in_both_passes(path):
     check(inputs(70, 200) | {"bias": bias}, path)
 
 
+def test_rows_that_attend_almost_wholly_to_one_key(path):
+    check(inputs(200, 12) | {"scale": np.asarray(1.0, np.float32)}, path)
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_huge_scores_pick_one_value(path, dtype):
     call = inputs(70, 200, heads=(2, 2), dtype=dtype)
@@ -150,6 +154,14 @@ def test_segments_do_not_see_each_other(path):
 @pytest.mark.parametrize("shape", [(2, 4, 70, 90), (4, 1, 90), (2, 1, 70, 1), ()], ids=str)
 def test_the_gradient_of_a_float32_bias(path, shape):
     check(inputs(70, 90) | {"bias": normal(rng, shape)}, path)
+
+
+@pytest.mark.parametrize("depth", [64, 128])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_a_bias_whose_rows_are_aligned(path, dtype, depth):
+    """Hopper copies these to shared memory."""
+    call = inputs(150, 200, depths=(depth, depth))
+    check(call | {"bias": normal(rng, (4, 150, 200), dtype)}, path)
 
 
 @pytest.mark.parametrize("depths", [(4, 4), (20, 64), (264, 8)], ids=str)

@@ -48,10 +48,10 @@ def devices(count):
     ).devices
 
 
-def compile_for_h100(function, *operands):
+def compile_for_h100(function, *operands, **jit_options):
     sharding = jax.sharding.SingleDeviceSharding(devices(1)[0])
 
     def placed(array):
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
-    return jax.jit(function).lower(*jax.tree.map(placed, operands)).compile()
+    return jax.jit(function, **jit_options).lower(*jax.tree.map(placed, operands)).compile()

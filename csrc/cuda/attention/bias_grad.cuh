@@ -2,6 +2,7 @@
 // every tile of scores, to which that tile of the bias was broadcast.
 #pragma once
 
+#include "cuda/attention/bias.cuh"
 #include "cuda/attention/block.cuh"
 #include "cuda/attention/logits.cuh"
 #include "cuda/attention/streamed_queries.cuh"
@@ -87,9 +88,25 @@ class BiasGradBlock {
     });
   }
 
+  __device__ __forceinline__ Fragment<kColumns> own_bias() const {
+    int group = result_.head_of_owner.offset(owner_);
+    const int member = launch_.members.take_digit(group);
+    OwnRows rows{{}, {member, member}};
+    for_each_index<2>([&](int row) {
+      rows.index[row] = min(first_row_ + own_row(row, C::kTeams), in_.query.tokens - 1);
+    });
+    Bits<kColumns> exists;
+    exists.set(
+        [&](int, int column) { return bits_below(in_.key.tokens - first_column_ - column); });
+    Fragment<kColumns> bias{};
+    using Biases = BiasTiles<C, kRows>;
+    Biases(in_, typename Biases::Source{}, group).add(bias, 0, rows, first_column_, exists);
+    return bias;
+  }
+
   __device__ __forceinline__ void compute() {
     const int team_row = warp() / 4 * kTeamRows;
-    Fragment<kColumns> sum{};
+    Fragment<kColumns> bias = own_bias(), sum{};
     for (Slot slot; !(slot = ring_.take()).note.is_end();) {
       const Note note = slot.note;
       const KeyTile keys{slot.address}, values{keys.end()};
@@ -110,8 +127,12 @@ class BiasGradBlock {
         for_each_index<kFillLine>(
             [&](int i) { of_row[row][i] = in_shared<float>(tile.line(i))[own]; });
       });
-      pull_back(scores, gradients, in_, logits, masks, rows, note,
-                [&](int line, int row, int) { return of_row[row][line]; });
+      pull_back(
+          scores, gradients, in_, logits, masks, rows, note,
+          [&](const auto&) {
+            scores.each([&](float& entry, int row, int column) { entry += bias.at(row, column); });
+          },
+          [&](int line, int row, int) { return of_row[row][line]; });
       ring_.release(slot);
       const int keys_left = in_.key.tokens - note.column - own_column();
       sum.each([&](float& entry, int row, int column) {

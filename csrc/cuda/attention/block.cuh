@@ -39,16 +39,10 @@ cudaError_t visit_config(const Inputs& in, Visit visit) {
   const auto with_entry = [&](auto entry) {
     const int depth = std::max(in.key.depth, in.value.depth);
     if (depth <= 64) return with_depth(entry, std::integral_constant<int, 64>{});
-#ifndef JS_NO_256
     if (depth > 128) return with_depth(entry, std::integral_constant<int, kDeepest>{});
-#endif
     return with_depth(entry, std::integral_constant<int, 128>{});
   };
-#ifdef JS_ONLY_BF16
-  return with_entry(__nv_bfloat16{});
-#else
   return in.query.dtype == DType::kFloat16 ? with_entry(__half{}) : with_entry(__nv_bfloat16{});
-#endif
 }
 
 // A size by which numbers are taken apart, without a division.
@@ -80,7 +74,10 @@ class BlockOrder {
       : key_heads_(in.key.heads), shares_of_group_(shares_of_group), steps_(steps) {
     constexpr int64_t kCachedBytes = 16 << 20;
     shares_ = in.groups() * shares_of_group;
-    const int64_t most = std::max<int64_t>(kCachedBytes / std::max<int64_t>(bytes_of_share, 1), 1);
+    // With fewer blocks, the last section would end on a few long ones.
+    constexpr int64_t kFewestBlocks = 256;
+    const int64_t most = std::max(kCachedBytes / std::max<int64_t>(bytes_of_share, 1),
+                                  ceil_div(kFewestBlocks, steps));
     const int64_t width = ceil_div<int64_t>(shares_, ceil_div<int64_t>(shares_, most));
     width_ = Radix(width);
     blocks_ = round_up<int64_t>(shares_, width) * steps;

@@ -2,6 +2,7 @@
 // they need. Each row carries the online softmax's summary, and an output that follows its maximum.
 #pragma once
 
+#include "cuda/attention/bias.cuh"
 #include "cuda/attention/block.cuh"
 #include "cuda/attention/logits.cuh"
 
@@ -21,10 +22,12 @@ class ForwardBlock {
   static constexpr int kRows = C::kTeams * kTeamRows;
   using QueryTile = SharedTile<kRows, C::kDepth>;
   using KeyTile = SharedTile<kColumns, C::kDepth>;  // Also of values. They take slots in turn.
-  using Slots = Ring<C, QueryTile::kBytes, KeyTile::kBytes>;
+  using Biases = BiasTiles<C, kRows>;
+  using Slots = Ring<C, QueryTile::kBytes, KeyTile::kBytes + Biases::kSlotBytes>;
 
   struct Launch {
     typename P::Source keys, values;
+    typename Biases::Source bias;
     Forward problem;
     BlockOrder order;
     Radix members, pieces;
@@ -74,18 +77,22 @@ class ForwardBlock {
     const Range members =
         kPacksHeads ? Range{0, in_.members} : Range{place_.share, place_.share + 1};
     const Range queries{query_of(0).token, query_of(kRows - 1).token + 1};
-    const auto put = [&](const typename P::Source& source, Note note) {
-      ring_.put(note, KeyTile::kBytes, [&](uint32_t to, Barrier barrier) {
-        P::copy_tile(KeyTile{to}, source, place_.sequence, note.column, place_.key_head, barrier);
-      });
+    const Biases biases(in_, launch_.bias, place_.group);
+    const auto put = [&](int column, bool is_mixed) {
+      const auto copy = [&](const typename P::Source& source, uint32_t to, Barrier barrier) {
+        P::copy_tile(KeyTile{to}, source, place_.sequence, column, place_.key_head, barrier);
+      };
+      ring_.put({column, is_mixed}, KeyTile::kBytes + biases.staged_bytes(),
+                [&](uint32_t to, Barrier barrier) {
+                  copy(launch_.keys, to, barrier);
+                  biases.stage(KeyTile{to}.end(), place_.share, first_row_, column, barrier);
+                });
+      ring_.put({column, is_mixed}, KeyTile::kBytes,
+                [&](uint32_t to, Barrier barrier) { copy(launch_.values, to, barrier); });
     };
     for_each_tile(
         in_, masks, members, queries, piece_, problem_.pieces,
-        weighs_fill() && in_.has_finite_fill(), [](int) { return true; },
-        [&](int column, bool is_mixed) {
-          put(launch_.keys, {column, is_mixed});
-          put(launch_.values, {column, is_mixed});
-        });
+        weighs_fill() && in_.has_finite_fill(), [](int) { return true; }, put);
     ring_.put_end();
   }
 
@@ -102,6 +109,7 @@ class ForwardBlock {
                                           [&](int row) { return number_of(row); });
     const Masks<C> masks(in_, place_.group);
     const Logits<C> logits(in_, place_.group);
+    const Biases biases(in_, launch_.bias, place_.group);
     OwnRows rows;
     for_each_index<2>([&](int row) {
       rows.index[row] = query_of(own_row(row, C::kTeams)).token;
@@ -111,7 +119,7 @@ class ForwardBlock {
     sync_teams<C>();
 
     const int team_row = warp() / 4 * kTeamRows;
-    const Turns<C, JS_TURNS> turns;
+    const Turns<C> turns;
     Summary summary;
     Fragment<C::kDepth> output{};
     Fragment<kColumns> scores;
@@ -123,8 +131,9 @@ class ForwardBlock {
       const Note note = keys.note;
       const auto kept = masks.kept(rows, note.column, note.is_mixed);
       P::template finish<decltype(spared)::value>(scores);
+      logits.apply(scores, [](int, int, float) {});
+      biases.add(scores, KeyTile{keys.address}.end(), rows, note.column, kept);
       ring_.release(keys);
-      logits.apply(scores, rows, note.column, kept, [](int, int, float) {});
       mask(scores, note, kept, logits, summary);
       add_to_summary(scores, logits.rate(), summary, shrink);
       if (masks.has_dropout()) {
@@ -144,7 +153,6 @@ class ForwardBlock {
         P::template accumulate<T>(output, weights, KeyTile{values.address});
         turns.pass();
         weigh(keys, std::integral_constant<int, 1>{});
-        P::complete_first(scores);
         P::template finish<0>(output);
         ring_.release(values);
         output.each([&](float& entry, int row, int) { entry *= shrink[row]; });
@@ -222,6 +230,15 @@ class ForwardBlock {
     Tokens to = problem_.output;
     if (problem_.pieces > 1) to = partials.outputs;
     store_row<T>(output, row, factor, to, number);
+    const Residuals& residuals = problem_.residuals;
+    if (residuals.max) {
+      output.each([&](float& entry, int of_row, int) {
+        if (of_row != row) return;
+        entry = __fmul_rn(entry, factor);
+        entry -= static_cast<float>(static_cast<T>(entry));
+      });
+      store_row<T>(output, row, 1, residuals.remainder, number);
+    }
     if (!exists || own_column() != 0) return;
     if (problem_.pieces > 1) {
       partials.max[number] = top;
@@ -229,10 +246,9 @@ class ForwardBlock {
       return;
     }
     problem_.lse[number] = top + Math::log(total);
-    if (!problem_.summaries.max) return;
-    problem_.summaries.max[number] = summary.max[row];
-    problem_.summaries.log_sum[number] =
-        sum == 0 ? INFINITY : __log2f(total) + (top - max) * kLog2E;
+    if (!residuals.max) return;
+    residuals.max[number] = summary.max[row];
+    residuals.log_sum[number] = sum == 0 ? INFINITY : __log2f(total) + (top - max) * kLog2E;
   }
 
   const Launch& launch_;
@@ -254,10 +270,11 @@ cudaError_t Kernels<P>::forward(const Forward& problem, Pass pass, cudaStream_t 
         ceil_div<int64_t>(int64_t{in.query.tokens} * in.members / shares, Block::kRows);
     const BlockOrder order(in, shares, tiles * problem.pieces,
                            bytes_of_head(in.key, in.value) / shares);
-    typename Block::Launch launch{{},  {}, problem, order, Radix(in.members), Radix(problem.pieces),
-                                  pass};
+    typename Block::Launch launch{
+        {}, {}, {}, problem, order, Radix(in.members), Radix(problem.pieces), pass};
     JS_TRY(P::describe(launch.keys, in.key, in.sequences, C::kColumns));
     JS_TRY(P::describe(launch.values, in.value, in.sequences, C::kColumns));
+    JS_TRY(launch.bias.describe(in.bias));
     return enqueue_blocks<C, Block>(order.blocks(), launch, stream);
   };
   return problem.packs_heads ? visit_config<P, Role::kFewQueries>(in, enqueue_for)

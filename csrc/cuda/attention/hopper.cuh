@@ -8,71 +8,46 @@
 #include "cuda/attention/ring.cuh"
 #include "cuda/attention/wgmma.cuh"
 
-#ifndef JS_OF64
-#define JS_OF64 2, 64, 8
-#endif
-#ifndef JS_F64
-#define JS_F64 2, 128, 6
-#endif
-#ifndef JS_F128
-#define JS_F128 2, 128, 6
-#endif
-#ifndef JS_D64
-#define JS_D64 1, 64, 12, 2
-#endif
-#ifndef JS_D128
-#define JS_D128 1, 64, 6, 2
-#endif
-#ifndef JS_Q64
-#define JS_Q64 2, 128, 3
-#endif
-#ifndef JS_Q128
-#define JS_Q128 2, 64, 4
-#endif
-#ifndef JS_K64
-#define JS_K64 2, 128, 4
-#endif
-
 namespace jax_softmax::cuda::attention {
 
 struct Hopper {
   static constexpr bool kIsAsynchronous = true;
   static constexpr int kSharedBytes = 227 * 1024;
 
+  // Measured on an H200. Several small blocks on a multiprocessor hide each other's start and end,
+  // which is most of a short sequence's time. One large block reads less from L2.
   static JS_INLINE constexpr Tiling tiling(Role role, int depth, bool has_options) {
     const auto by_depth = [&](Tiling at_64, Tiling at_128, Tiling at_256) {
       return depth == 64 ? at_64 : depth == 128 ? at_128 : at_256;
     };
     switch (role) {
       case Role::kForward:
-        if (has_options) return by_depth({JS_OF64}, {2, 64, 8}, {2, 64, 5});
-        return by_depth({JS_F64}, {JS_F128}, {2, 64, 5});
+        if (has_options) return by_depth({1, 64, 4, 2, true}, {2, 64, 4, 1, true}, {2, 64, 5});
+        return by_depth({1, 64, 8, 2}, {2, 128, 6}, {2, 64, 5});
       case Role::kFewQueries:
-        return by_depth({JS_D64}, {JS_D128}, {1, 64, 6});
+        return by_depth({1, 64, 12, 2}, {1, 64, 6, 2}, {1, 64, 6});
       case Role::kQueryGrad:
-        if (has_options) return by_depth({2, 64, 4}, {2, 64, 4}, {1, 64, 2});
-        return by_depth({JS_Q64}, {JS_Q128}, {1, 64, 2});
+        if (has_options) return by_depth({1, 64, 2, 2, true}, {2, 64, 2, 1, true}, {1, 64, 2});
+        return by_depth({1, 64, 3, 3}, {1, 64, 2, 2}, {1, 64, 2});
       case Role::kKeyGrad:
-        if (has_options) return by_depth({2, 64, 4}, {2, 64, 4}, {2, 64, 2});
-        return by_depth({JS_K64}, {2, 64, 4}, {2, 64, 2});
+        if (has_options) return by_depth({2, 64, 3, 1, true}, {2, 64, 2, 1, true}, {2, 64, 2});
+        return by_depth({1, 64, 4, 2}, {2, 64, 4}, {2, 64, 2});
       default:
-        return by_depth({2, 64, 3}, {2, 64, 2}, {1, 64, 1});
+        return by_depth({1, 64, 3, 2}, {1, 64, 1, 2}, {1, 64, 1});
     }
   }
 
-  // Several teams need the producer's registers, and only four warps together can give them up.
+  // Two teams need the producer's registers, and only four warps together can give them up.
   static JS_INLINE constexpr int producer_threads(int teams) {
     return teams > 1 ? kTeamThreads : 32;
   }
   template <int kTeams>
   static __device__ __forceinline__ void give_up_registers() {
-    if constexpr (kTeams > 1)
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kTeams == 2 ? 40 : 32));
+    if constexpr (kTeams > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
   }
   template <int kTeams>
   static __device__ __forceinline__ void take_registers() {
-    if constexpr (kTeams > 1)
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kTeams == 2 ? 232 : 160));
+    if constexpr (kTeams > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
   }
 
   using Source = CUtensorMap;
@@ -93,13 +68,14 @@ struct Hopper {
 
   template <class Tile>
   static __device__ __forceinline__ void copy_tile(Tile tile, const Source& source, int sequence,
-                                                   int token, int head, Barrier barrier) {
+                                                   int token, int head, Barrier barrier,
+                                                   int first_entry = 0) {
     for_each_index<Tile::kPanels>([&](int panel) {
       asm volatile(
           "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
           "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(tile.address + panel * Tile::kPanelBytes),
-          "l"(&source), "r"(panel * kPanelDepth), "r"(head), "r"(token), "r"(sequence),
-          "r"(barrier.address)
+          "l"(&source), "r"(first_entry + panel * kPanelDepth), "r"(head), "r"(token),
+          "r"(sequence), "r"(barrier.address)
           : "memory");
     });
   }
@@ -155,15 +131,6 @@ struct Hopper {
   static __device__ __forceinline__ void finish(Fragments&... results) {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kSpared) : "memory");
     (pin(results), ...);
-  }
-
-  // By a loop that never runs, since blocks have no third dimension. ptxas moves nothing across it.
-  template <int kColumns>
-  static __device__ __forceinline__ void complete_first(Fragment<kColumns>& fragment) {
-#ifndef JS_NO_HOLD
-    pin(fragment);
-    if (threadIdx.z != 0) asm volatile("{ NEVER: nanosleep.u32 0; bra NEVER; }" ::: "memory");
-#endif
   }
 
  private:

@@ -2,6 +2,7 @@
 // every head that reads them. Its tiles of scores are transposed: their rows are keys.
 #pragma once
 
+#include "cuda/attention/bias.cuh"
 #include "cuda/attention/block.cuh"
 #include "cuda/attention/logits.cuh"
 #include "cuda/attention/streamed_queries.cuh"
@@ -21,10 +22,12 @@ class KeyGradBlock {
   static constexpr int kRows = kRowTeams * kTeamRows;
   using KeyTile = SharedTile<kRows, C::kDepth>;
   using Queries = StreamedQueries<C, kColumns>;
-  using Slots = Ring<C, 2 * KeyTile::kBytes, Queries::kBytes>;
+  using Biases = BiasTiles<C, kRows>;
+  using Slots = Ring<C, 2 * KeyTile::kBytes, Queries::kBytes + Biases::kSlotBytes>;
 
   struct Launch {
     typename Queries::Sources sources;
+    typename Biases::Source bias;
     Backward problem;
     BlockOrder order;
     int pieces;  // Of a group. A block takes every `pieces`-th member.
@@ -47,6 +50,7 @@ class KeyGradBlock {
 
   __device__ __forceinline__ void produce() {
     const Masks<C> masks(in_, place_.group);
+    const Biases biases(in_, launch_.bias, place_.group);
     const int first_head = place_.key_head * in_.members;
 #pragma unroll 1
     for (int member = place_.share; member < in_.members; member += launch_.pieces) {
@@ -55,10 +59,11 @@ class KeyGradBlock {
         return Queries::fill_has_weight(problem_, scratch, query);
       };
       const auto put = [&](int query, bool is_mixed) {
-        ring_.put({query, is_mixed, member}, Queries::kCopiedBytes,
+        ring_.put({query, is_mixed, member}, Queries::kCopiedBytes + biases.staged_bytes(),
                   [&](uint32_t to, Barrier barrier) {
                     Queries{to}.copy(launch_.sources, problem_, scratch, place_.sequence, query,
                                      first_head + member, barrier);
+                    biases.stage(to + Queries::kBytes, member, query, first_key_, barrier);
                   });
       };
       for_each_tile(in_, masks, {member, member + 1}, {first_key_, key_of(kRows - 1) + 1}, 0, 1,
@@ -75,6 +80,7 @@ class KeyGradBlock {
     start_tile_copy<C::kComputingThreads>(keys, in_.key, number);
     start_tile_copy<C::kComputingThreads>(values, in_.value, number);
     const Masks<C> masks(in_, place_.group);
+    const Biases biases(in_, launch_.bias, place_.group);
     const Logits<C> logits(in_, place_.group);
     wait_for_copies();
     sync_teams<C>();
@@ -85,7 +91,7 @@ class KeyGradBlock {
       return SharedTile<kColumns, kOwnDepth>{tile.address +
                                              first_entry / kPanelDepth * tile.kPanelBytes};
     };
-    const Turns<C, JS_TURNS> turns;
+    const Turns<C> turns;
     Fragment<kOwnDepth> d_key{}, d_value{};
     for (Slot slot; !(slot = ring_.take()).note.is_end();) {
       const Note note = slot.note;
@@ -97,10 +103,15 @@ class KeyGradBlock {
       turns.pass();
       const OwnRows rows{{key_of(own_row(0, kRowTeams)), key_of(own_row(1, kRowTeams))},
                          {note.head, note.head}};
-      pull_back(scores, gradients, in_, logits, masks, rows, note, [&](int line, int, int column) {
-        const float2 pair = in_shared<float2>(tile.line(line))[column / 2 + lane() % 4];
-        return column % 2 ? pair.y : pair.x;
-      });
+      pull_back(
+          scores, gradients, in_, logits, masks, rows, note,
+          [&](const auto& kept) {
+            biases.add(scores, slot.address + Queries::kBytes, rows, note.column, kept);
+          },
+          [&](int line, int, int column) {
+            const float2 pair = in_shared<float2>(tile.line(line))[column / 2 + lane() % 4];
+            return column % 2 ? pair.y : pair.x;
+          });
       Rounded<T, kColumns> weights, d_scores;
       weights.set(scores);
       d_scores.set(gradients);
@@ -136,8 +147,9 @@ cudaError_t Kernels<P>::key_grad(const Backward& problem, cudaStream_t stream) {
     const int pieces = problem.d_key.heads / in.key.heads;
     const int64_t bytes = bytes_of_head(in.query, problem.d_output) * in.members / pieces;
     const BlockOrder order(in, pieces, ceil_div(in.key.tokens, Block::kRows), bytes);
-    typename Block::Launch launch{{}, problem, order, pieces};
+    typename Block::Launch launch{{}, {}, problem, order, pieces};
     JS_TRY(launch.sources.describe(problem));
+    JS_TRY(launch.bias.describe(in.bias));
     return enqueue_blocks<C, Block>(order.blocks(), launch, stream);
   });
 }

@@ -28,15 +28,9 @@ __device__ __forceinline__ float accurate_tanh(float x) {
 // so that the scale costs nothing: it joins the factor that the exponential has anyway.
 template <class C>
 class Logits {
-  using T = typename C::T;
-  static constexpr bool kTransposed = C::kIsTransposed;
-  static constexpr int kColumns = C::kColumns;
-
  public:
   __device__ __forceinline__ Logits(const Inputs& in, int group)
-      : scale(in.scale.at(group, 0, 1)),
-        in_(in),
-        first_bias_(has_bias() ? in.bias.heads.groups.offset(group) : 0) {}
+      : scale(in.scale.at(group, 0, 1)), in_(in) {}
 
   const float scale;
 
@@ -58,11 +52,9 @@ class Logits {
     return power_of_two(fmaf(held - max, rate(), -log_sum));
   }
 
-  // Applies the scale, the cap and the bias. Under a cap it calls on_slope(row, column, slope).
+  // Applies the scale and the cap. Under a cap it calls on_slope(row, column, slope).
   template <class OnSlope>
-  __device__ __forceinline__ void apply(Fragment<kColumns>& tile, const OwnRows& rows,
-                                        int first_column, const Bits<kColumns>& kept,
-                                        OnSlope on_slope) const {
+  __device__ __forceinline__ void apply(Fragment<C::kColumns>& tile, OnSlope on_slope) const {
     if (defers_scale()) return;
     if (has_softcap()) {
       const float inward = scale * Math::reciprocal(in_.softcap);
@@ -74,65 +66,24 @@ class Logits {
     } else {
       tile.each([&](float& entry, int, int) { entry = __fmul_rn(entry, scale); });
     }
-    if (!has_bias()) return;
-    if (in_.bias.is_float32) {
-      add_bias<float>(tile, rows, first_column, kept);
-    } else {
-      add_bias<T>(tile, rows, first_column, kept);
-    }
   }
 
  private:
   __device__ __forceinline__ bool has_softcap() const { return C::kHasOptions && in_.softcap; }
   __device__ __forceinline__ bool has_bias() const { return C::kHasOptions && in_.bias.data; }
 
-  // Only kept entries are read, so none outside the array is.
-  template <class Entry>
-  __device__ __forceinline__ void add_bias(Fragment<kColumns>& tile, const OwnRows& rows,
-                                           int first_column, const Bits<kColumns>& kept) const {
-    const Bias& bias = in_.bias;
-    const int query_stride = bias.queries > 1 ? bias.keys : 0, key_stride = bias.keys > 1;
-    const int64_t row_stride = kTransposed ? key_stride : query_stride;
-    int stride = kTransposed ? query_stride : key_stride;
-    asm volatile("" : "+r"(stride));  // Or each entry's offset would hold a register all along.
-    const Entry* first[2];
-    for_each_index<2>([&](int row) {
-      const int64_t matrix = first_bias_ + rows.member[row] * bias.heads.member_stride;
-      first[row] = static_cast<const Entry*>(bias.data) + matrix * bias.queries * bias.keys +
-                   rows.index[row] * row_stride + int64_t{first_column + own_column()} * stride;
-    });
-    if (!kTransposed && bias.keys % 2 == 0) {
-      using Pair = std::conditional_t<std::is_same_v<Entry, float>, float2, uint32_t>;
-      tile.each([&](float& entry, int row, int column) {
-        if (column % 2) return;
-        const auto* at = reinterpret_cast<const Pair*>(first[row] + column);
-        const float2 pair = widened(kept.has(row, column, 2) ? __ldg(at) : Pair{});
-        entry += pair.x;
-        tile.at(row, column + 1) += pair.y;
-      });
-    } else {
-      tile.each([&](float& entry, int row, int column) {
-        entry += static_cast<float>(
-            kept.has(row, column) ? __ldg(first[row] + int64_t{column} * stride) : Entry{});
-      });
-    }
-  }
-
-  static __device__ __forceinline__ float2 widened(float2 pair) { return pair; }
-  static __device__ __forceinline__ float2 widened(uint32_t pair) { return from_pair<T>(pair); }
-
   const Inputs& in_;
-  int first_bias_;
 };
 
 // Waits for two products, `scores` and then the weights' `gradients`. Turns the first into the
 // weights that met the values, and the second into the scores' gradients, less the scale. For the
 // bias they are the logits'. `of_query(line, row, column)` reads a ScratchLine for an entry.
-template <class C, class OfQuery>
+template <class C, class AddBias, class OfQuery>
 __device__ __forceinline__ void pull_back(Fragment<C::kColumns>& scores,
                                           Fragment<C::kColumns>& gradients, const Inputs& in,
                                           const Logits<C>& logits, const Masks<C>& masks,
-                                          const OwnRows& rows, Note note, OfQuery of_query) {
+                                          const OwnRows& rows, Note note, AddBias add_bias,
+                                          OfQuery of_query) {
   using P = typename C::Products;
   const auto kept = masks.kept(rows, note.column, note.is_mixed);
   const auto centre_gradients = [&] {
@@ -145,18 +96,16 @@ __device__ __forceinline__ void pull_back(Fragment<C::kColumns>& scores,
   P::template finish<1>(scores);
   // A softcap's slopes must meet the gradients at once. Otherwise their product can go on.
   if constexpr (C::kHasOptions) centre_gradients();
-  logits.apply(scores, rows, note.column, kept, [&](int row, int column, float slope) {
+  logits.apply(scores, [&](int row, int column, float slope) {
     if constexpr (C::kRole != Role::kBiasGrad) gradients.at(row, column) *= slope;
   });
+  add_bias(kept);
   if (note.is_mixed) kept.replace_others(scores, logits.fill());
   scores.each([&](float& entry, int row, int column) {
     entry =
         logits.weight(entry, of_query(kMaxLine, row, column), of_query(kLogSumLine, row, column));
   });
-  if constexpr (!C::kHasOptions) {
-    P::complete_first(scores);
-    centre_gradients();
-  }
+  if constexpr (!C::kHasOptions) centre_gradients();
 
   if (note.is_mixed && !in.mask_is_added) kept.replace_others(gradients, 0);
   gradients.each([&](float& entry, int row, int column) { entry *= scores.at(row, column); });

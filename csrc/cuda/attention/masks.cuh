@@ -65,9 +65,9 @@ struct Bits {
   __device__ __forceinline__ uint32_t word(int row, int column) const {
     return words[row][column / kWordBits];
   }
-  // For a column that Fragment::each gives. With a count of 2, either it or the next.
-  __device__ __forceinline__ bool has(int row, int column, int count = 1) const {
-    return word(row, column) >> own_column() & ((1u << count) - 1) << column % kWordBits;
+  // For a column that Fragment::each gives.
+  __device__ __forceinline__ bool has(int row, int column) const {
+    return word(row, column) >> own_column() & 1u << column % kWordBits;
   }
   __device__ __forceinline__ bool has_any(int row) const {
     uint32_t any = 0;

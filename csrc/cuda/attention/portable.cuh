@@ -113,10 +113,6 @@ struct Portable {
   template <int kSpared, class... Fragments>
   static __device__ __forceinline__ void finish(Fragments&... results) {}
 
-  // Keeps the compiler from moving a later `finish` ahead of the work that computed `fragment`.
-  template <int kColumns>
-  static __device__ __forceinline__ void complete_first(Fragment<kColumns>& fragment) {}
-
  private:
   // Four 8 x 8 matrices. Each lane gives the address of one row.
   template <bool kTransposed>

@@ -75,7 +75,7 @@ struct Bias {
   const void* data = nullptr;
   bool is_float32 = false;  // Otherwise it has the queries' dtype.
   HeadMap heads;
-  int queries = 0, keys = 0;
+  int matrices = 0, queries = 0, keys = 0;
 };
 
 // What the forward and backward passes share. No size is 0.
@@ -98,17 +98,21 @@ struct Inputs {
   JS_INLINE bool has_finite_fill() const { return fill > -INFINITY && fill < INFINITY; }
 };
 
-// One float for each row of the queries. A weight is 2^((score - max) * rate - log_sum), where
-// `Logits` gives the rate. A single log-sum-exp would lose `log_sum` beside a large maximum.
-struct RowSummaries {
+// What the forward pass saves for the backward one.
+struct Residuals {
+  // One for each row. A weight is 2^((score - max) * rate - log_sum), where `Logits` gives the
+  // rate. A single log-sum-exp would lose `log_sum` beside a large maximum.
   float *max = nullptr, *log_sum = nullptr;
+  // What rounding took from the output. Where one key has most of a row's weight, its gradient is a
+  // small difference from d_output . output, which 16 bits of the output would swamp.
+  Tokens remainder;
 };
 
 struct Forward {
   Inputs in;
   Tokens output;
   float* lse = nullptr;
-  RowSummaries summaries;    // Optional, and only with one piece.
+  Residuals residuals;       // Optional, and only with one piece.
   bool packs_heads = false;  // A block's rows run over a group's members, and then its queries.
   int pieces = 1;            // Of the keys. Each takes every `pieces`-th tile.
   float* scratch = nullptr;  // With several pieces: depth + 2 floats for each piece and row.
@@ -135,7 +139,7 @@ inline constexpr int kBiasRowStep = 128, kBiasColumnStep = 64;
 struct Backward {
   Inputs in;
   Tokens output, d_output;
-  RowSummaries summaries;
+  Residuals residuals;
   const float* d_lse = nullptr;  // Optional.
   float* scratch = nullptr;
 

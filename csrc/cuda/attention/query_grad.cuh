@@ -3,6 +3,7 @@
 // again: then no two blocks add to one entry, and the bits are the same every time.
 #pragma once
 
+#include "cuda/attention/bias.cuh"
 #include "cuda/attention/block.cuh"
 #include "cuda/attention/logits.cuh"
 
@@ -18,10 +19,13 @@ class QueryGradBlock {
   static constexpr int kRows = C::kTeams * kTeamRows;
   using QueryTile = SharedTile<kRows, C::kDepth>;
   using KeyTile = SharedTile<kColumns, C::kDepth>;  // A slot has the keys, and then the values.
-  using Slots = Ring<C, 2 * QueryTile::kBytes, 2 * KeyTile::kBytes>;
+  using Biases = BiasTiles<C, kRows>;
+  using Slots = Ring<C, 2 * QueryTile::kBytes, 2 * KeyTile::kBytes + Biases::kSlotBytes>;
+  static_assert(kScratchRows % kRows == 0);
 
   struct Launch {
     typename P::Source keys, values;
+    typename Biases::Source bias;
     Backward problem;
     BlockOrder order;
   };
@@ -53,22 +57,25 @@ class QueryGradBlock {
     if (in_.mask_is_added) {
       const Logits<C> logits(in_, place_.group);
       for (int row = lane(); row < kRows; row += 32) {
-        const auto [max, log_sum] = problem_.summaries;
+        const float *max = problem_.residuals.max, *log_sum = problem_.residuals.log_sum;
         fill_has_gradient |=
             logits.weight(logits.fill(), max[number_of(row)], log_sum[number_of(row)]) > 0;
       }
     }
     const Masks<C> masks(in_, place_.group);
+    const Biases biases(in_, launch_.bias, place_.group);
+    const auto put = [&](int column, bool is_mixed) {
+      const int bytes = 2 * KeyTile::kBytes + biases.staged_bytes();
+      ring_.put({column, is_mixed}, bytes, [&](uint32_t to, Barrier barrier) {
+        const KeyTile keys{to}, values{keys.end()};
+        P::copy_tile(keys, launch_.keys, place_.sequence, column, place_.key_head, barrier);
+        P::copy_tile(values, launch_.values, place_.sequence, column, place_.key_head, barrier);
+        biases.stage(values.end(), member_, first_query_, column, barrier);
+      });
+    };
     for_each_tile(
         in_, masks, {member_, member_ + 1}, {first_query_, query_of(kRows - 1) + 1}, 0, 1,
-        __any_sync(kAllLanes, fill_has_gradient), [](int) { return true; },
-        [&](int column, bool is_mixed) {
-          ring_.put({column, is_mixed}, 2 * KeyTile::kBytes, [&](uint32_t to, Barrier barrier) {
-            const KeyTile keys{to}, values{keys.end()};
-            P::copy_tile(keys, launch_.keys, place_.sequence, column, place_.key_head, barrier);
-            P::copy_tile(values, launch_.values, place_.sequence, column, place_.key_head, barrier);
-          });
-        });
+        __any_sync(kAllLanes, fill_has_gradient), [](int) { return true; }, put);
     ring_.put_end();
   }
 
@@ -79,6 +86,7 @@ class QueryGradBlock {
     start_tile_copy<C::kComputingThreads>(cotangents, problem_.d_output, number);
     const Masks<C> masks(in_, place_.group);
     const Logits<C> logits(in_, place_.group);
+    const Biases biases(in_, launch_.bias, place_.group);
     const OwnRows rows{{query_of(own_row(0, C::kTeams)), query_of(own_row(1, C::kTeams))},
                        {member_, member_}};
     float of_row[2][kFillLine];
@@ -88,7 +96,7 @@ class QueryGradBlock {
     sync_teams<C>();
 
     const int team_row = warp() / 4 * kTeamRows;
-    const Turns<C, JS_TURNS> turns;
+    const Turns<C> turns;
     Fragment<C::kDepth> d_query{};
     for (Slot slot; !(slot = ring_.take()).note.is_end();) {
       const Note note = slot.note;
@@ -102,8 +110,10 @@ class QueryGradBlock {
       P::template multiply<T>(scores, queries, team_row, keys);
       P::template multiply<T>(gradients, cotangents, team_row, values);
       turns.pass();
-      pull_back(scores, gradients, in_, logits, masks, rows, note,
-                [&](int line, int row, int) { return of_row[row][line]; });
+      pull_back(
+          scores, gradients, in_, logits, masks, rows, note,
+          [&](const auto& kept) { biases.add(scores, values.end(), rows, note.column, kept); },
+          [&](int line, int row, int) { return of_row[row][line]; });
       Rounded<T, kColumns> d_scores;
       d_scores.set(gradients);
       P::template accumulate<T>(d_query, d_scores, keys);
@@ -129,14 +139,16 @@ class QueryGradBlock {
         decode<kDepthStep>(chunk * kDepthStep < array.depth ? __ldg(from) : uint4{}, kDTypeOf<T>,
                            to);
       };
-      float output[kDepthStep], cotangent[kDepthStep];
+      float output[kDepthStep], remainder[kDepthStep], cotangent[kDepthStep];
       load(problem_.output, output);
+      load(problem_.residuals.remainder, remainder);
       load(problem_.d_output, cotangent);
-      for_each_index<kDepthStep>([&](int j) { dot = fmaf(output[j], cotangent[j], dot); });
+      for_each_index<kDepthStep>(
+          [&](int j) { dot = fmaf(output[j] + remainder[j], cotangent[j], dot); });
     });
     const float delta = quad_sum(dot) - (problem_.d_lse ? problem_.d_lse[number] : 0);
-    lines[kMaxLine] = exists(row) ? problem_.summaries.max[number] : FLT_MAX;
-    lines[kLogSumLine] = exists(row) ? problem_.summaries.log_sum[number] : INFINITY;
+    lines[kMaxLine] = exists(row) ? problem_.residuals.max[number] : FLT_MAX;
+    lines[kLogSumLine] = exists(row) ? problem_.residuals.log_sum[number] : INFINITY;
     lines[kDeltaLine] = exists(row) ? delta : 0;
   }
 
@@ -192,9 +204,10 @@ cudaError_t Kernels<P>::query_grad(const Backward& problem, cudaStream_t stream)
     // The blocks also cover the scratch's padding.
     const int64_t steps = problem.padded_queries() / Block::kRows;
     const BlockOrder order(in, in.members, steps, bytes_of_head(in.key, in.value) / in.members);
-    typename Block::Launch launch{{}, {}, problem, order};
+    typename Block::Launch launch{{}, {}, {}, problem, order};
     JS_TRY(P::describe(launch.keys, in.key, in.sequences, C::kColumns));
     JS_TRY(P::describe(launch.values, in.value, in.sequences, C::kColumns));
+    JS_TRY(launch.bias.describe(in.bias));
     return enqueue_blocks<C, Block>(order.blocks(), launch, stream);
   });
 }

@@ -4,19 +4,16 @@
 
 #include "cuda/attention/tile.cuh"
 
-#ifndef JS_TURNS
-#define JS_TURNS true
-#endif
-
 namespace jax_softmax::cuda::attention {
 
 enum class Role { kForward, kFewQueries, kQueryGrad, kKeyGrad, kBiasGrad };
 
 struct Tiling {
-  int teams;       // Each has 64 rows.
-  int columns;     // Of a tile of scores.
-  int slots;       // Of the ring.
-  int blocks = 1;  // That should fit on a multiprocessor.
+  int teams;                 // One or two. Each has 64 rows.
+  int columns;               // Of a tile of scores.
+  int slots;                 // Of the ring.
+  int blocks = 1;            // That should fit on a multiprocessor.
+  bool stages_bias = false;  // Each slot has room for a tile of it.
 };
 
 // A kernel's compile-time choices. `Products` is Portable or Hopper. Without options, a kernel has
@@ -32,6 +29,7 @@ struct Config {
   static constexpr int kColumns = Products::tiling(kRole, kDepth, kHasOptions).columns;
   static constexpr int kSlots = Products::tiling(kRole, kDepth, kHasOptions).slots;
   static constexpr int kBlocks = Products::tiling(kRole, kDepth, kHasOptions).blocks;
+  static constexpr bool kStagesBias = Products::tiling(kRole, kDepth, kHasOptions).stages_bias;
   static constexpr int kComputingThreads = kTeams * kTeamThreads;
   static constexpr int kThreads = kComputingThreads + Products::producer_threads(kTeams);
   // A tile's rows are queries and its columns are keys, but for the keys' gradient.
@@ -162,25 +160,25 @@ __device__ __forceinline__ void sync_teams() {
   asm volatile("bar.sync 1, %0;" ::"n"(C::kComputingThreads) : "memory");
 }
 
-// The teams take turns to start their products, so that one's exponentials run beside another's
+// Two teams take turns to start their products, so that one's exponentials run beside another's
 // products. Left alone, they fall into step.
-template <class C, bool kIsUsed>
+template <class C>
 class Turns {
  public:
   __device__ __forceinline__ Turns() : team_(warp() / 4) {
-    if (team_ == C::kTeams - 1) pass();
+    if (team_ == 1) pass();
   }
   __device__ __forceinline__ void wait() const {
-    if constexpr (kIsOn) asm volatile("bar.sync %0, %1;" ::"r"(kFirst + team_), "n"(kPair));
+    if constexpr (kIsOn) asm volatile("bar.sync %0, %1;" ::"r"(kFirst + team_), "n"(kThreads));
   }
   __device__ __forceinline__ void pass() const {
-    const int next = team_ == C::kTeams - 1 ? 0 : team_ + 1;
-    if constexpr (kIsOn) asm volatile("bar.arrive %0, %1;" ::"r"(kFirst + next), "n"(kPair));
+    if constexpr (kIsOn)
+      asm volatile("bar.arrive %0, %1;" ::"r"(kFirst + 1 - team_), "n"(kThreads));
   }
 
  private:
-  static constexpr bool kIsOn = kIsUsed && C::Products::kIsAsynchronous && C::kTeams > 1;
-  static constexpr int kFirst = 2, kPair = 2 * kTeamThreads;
+  static constexpr bool kIsOn = C::Products::kIsAsynchronous && C::kTeams == 2;
+  static constexpr int kFirst = 2, kThreads = C::kComputingThreads;  // kFirst numbers a barrier.
   int team_;
 };
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jax_softmax._backends.attention import plan
-from jax_softmax._backends.attention.settings import Settings
+from jax_softmax._backends.attention.settings import RESIDUALS, Settings
 from jax_softmax._backends.custom_call import MovedAxis, custom_call
 from jax_softmax._backends.mesh import Arrays, Placement, spec_names
 
@@ -29,17 +29,19 @@ class _Typed(NamedTuple):
 def forward(
     settings: Settings, operands: Arrays, wanted: tuple[str, ...], placement: Placement
 ) -> Arrays:
-    call, saves_summary = _Call(settings, operands, placement), "max" in wanted
-    schedule, pieces = plan.forward(settings, call.sizes, placement.auto_devices, saves_summary)
+    call, saves_residuals = _Call(settings, operands, placement), "max" in wanted
+    schedule, pieces = plan.forward(settings, call.sizes, placement.auto_devices, saves_residuals)
     value, rows = operands["value"], (*call.leading, call.sizes.queries, call.sizes.group)
-    types = {"output": _Typed((*rows, value.shape[-1]), value.dtype)}
-    types |= {name: _Typed(rows) for name in ("lse", *wanted) if name != "output"}
+    like_output = _Typed((*rows, value.shape[-1]), value.dtype)
+    types = {
+        n: like_output if n in ("output", "remainder") else _Typed(rows) for n in (*wanted, "lse")
+    }
     if pieces > 1:  # Each has an output, a maximum and a sum for each row.
         words = math.prod(rows[-2:]) * (value.shape[-1] + 2)
         types["scratch"] = _Typed((*call.leading, pieces, words), is_by_token=False)
     # In training the masks are packed as for the gradient, so that XLA makes one call of the two.
     results = call.run(
-        "jax_softmax_attention_v1", {}, types, transposes_masks=saves_summary, schedule=schedule
+        "jax_softmax_attention_v1", {}, types, transposes_masks=saves_residuals, schedule=schedule
     )
     return {name: call.merge_heads(results[name]) for name in wanted}
 
@@ -48,7 +50,7 @@ def backward(
     settings: Settings, operands: Arrays, wanted: tuple[str, ...], placement: Placement
 ) -> Arrays:
     call = _Call(settings, operands, placement)
-    given = ("output", "max", "log_sum", "d_output", "d_lse")
+    given = ("output", *RESIDUALS, "d_output", "d_lse")
     residuals = {name: operands[name] for name in given if name in operands}
     results = call.run(
         "jax_softmax_attention_grad_v1",

@@ -26,7 +26,12 @@ _H100_MULTIPROCESSORS = 132
 _FEW_QUERIES = 64  # The rows of a block in that schedule.
 _TILE = 128
 _SHORTEST_PIECE = 256  # In keys. Below it, a block's start costs more than its reads.
-_LONG_PIECE = 2048  # Cutting pieces this long costs nothing, and evens out a ragged batch.
+# For the choice of pieces, in microseconds on an H200.
+_READ_A_BYTE = 1 / 4.4e6
+_START_A_WAVE = 4
+_MERGE = 3
+# A wave of few blocks cannot use all the bandwidth, and in a ragged batch it waits for its longest.
+_SHORTEST_WAVE = 0.75
 
 
 class Sizes(NamedTuple):
@@ -73,13 +78,13 @@ def obstacle_of_inputs(query: Any, value: Any) -> str | None:
     return None
 
 
-def forward(settings: Settings, sizes: Sizes, devices: int, saves_summary: bool) -> Forward:
+def forward(settings: Settings, sizes: Sizes, devices: int, saves_residuals: bool) -> Forward:
     """`devices` may yet share the sequences and key heads."""
     if not sizes.are_known:
         return Forward("few_queries" if sizes.queries == 1 else "tiles", 1)
     has_few_queries = sizes.queries <= _FEW_QUERIES
     schedule = "few_queries" if has_few_queries else "tiles"
-    if saves_summary:  # The merge would give only a log-sum-exp.
+    if saves_residuals:  # The merge would give only a log-sum-exp.
         return Forward(schedule, 1)
     if has_few_queries:
         tiles = _ceil_div(sizes.queries * sizes.group, _FEW_QUERIES)
@@ -90,11 +95,28 @@ def forward(settings: Settings, sizes: Sizes, devices: int, saves_summary: bool)
     if settings.left is not None and settings.right is not None:
         visible = min(visible, settings.left + settings.right + sizes.queries)
 
-    resident = _multiprocessors() * (2 if has_few_queries and sizes.depth <= 128 else 1)
-    pieces = min(resident // blocks, visible // _SHORTEST_PIECE)
-    if has_few_queries:
-        pieces = max(pieces, min(4 * resident // blocks, visible // _LONG_PIECE))
-    return Forward(schedule, settings.forced.pieces or max(pieces, 1))
+    most = max(visible // _SHORTEST_PIECE, 1)
+    pieces = (
+        _pieces_of_cache(sizes, blocks, visible)
+        if has_few_queries
+        else _multiprocessors() // blocks
+    )
+    return Forward(schedule, settings.forced.pieces or min(max(pieces, 1), most))
+
+
+def _pieces_of_cache(sizes: Sizes, blocks: int, keys: int) -> int:
+    """A *wave* is as many blocks as run at once."""
+    if sizes.sequences == 1 and 2 * blocks <= _multiprocessors():
+        return _multiprocessors() // blocks  # Equal blocks, one on each, use all the bandwidth.
+    resident = _multiprocessors() * (2 if sizes.depth <= 128 else 1)
+
+    def time(pieces: int) -> float:
+        whole, rest = divmod(blocks * pieces / resident, 1)
+        of_wave = resident * keys / pieces * 4 * sizes.depth * _READ_A_BYTE
+        reading = of_wave * (whole + (rest and max(rest, _SHORTEST_WAVE)))
+        return reading + _START_A_WAVE * (whole + (rest > 0)) + _MERGE * (pieces > 1)
+
+    return min(range(1, resident // blocks + 6), key=time)
 
 
 def group_pieces(settings: Settings, sizes: Sizes, devices: int) -> int:
@@ -122,7 +144,7 @@ def bias_gradient_heads(bias: tuple[int, ...], heads: tuple[int, ...]) -> tuple[
 
 
 def describe(settings: Settings, types: Types) -> tuple[str, str]:
-    schedule, pieces = forward(settings, Sizes.of(types), devices=1, saves_summary=False)
+    schedule, pieces = forward(settings, Sizes.of(types), devices=1, saves_residuals=False)
     if schedule == "tiles":
         reason = "A block takes a tile of one head's queries, and passes over the keys."
     else:

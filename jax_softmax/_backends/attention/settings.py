@@ -10,6 +10,8 @@ Its operands all have the batch axes, which may be 1 in those after the first th
 from typing import NamedTuple
 
 LONGEST_SEQUENCE = 2**30 - 1  # So that the sum of two positions is an int32.
+# What the CUDA kernels save for their backward pass. csrc/cuda/attention/problem.h says why.
+RESIDUALS = ("max", "log_sum", "remainder")
 
 
 class Forced(NamedTuple):
