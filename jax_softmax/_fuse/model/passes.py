@@ -84,6 +84,7 @@ def kernel_slowdown(
     if not _is_last_axis(logits):
         least = speeds.other_axis_stored if is_stored else speeds.other_axis
         least = least if options == "plain" else max(least, speeds.other_axis_with_options)
+        least = max(least, speeds.other_axis_with_bias) if logits.bias else least
     elif options != "plain" and logits.width < speeds.shortest_packed_row:
         least = speeds.short_with_options
     elif is_stored and (logits.bias or logits.cap) and not is_held(speeds, logits):
@@ -96,7 +97,11 @@ def xla_slowdown(speeds: Speeds, logits: Logits) -> float:
     plain = speeds.float32_pass if logits.x.dtype.itemsize == 4 else speeds.reducing_pass
     if logits.cap:
         return speeds.costly_pass
-    return plain if _is_last_axis(logits) else speeds.other_axis_pass
+    widest = speeds.widest_unshared_row
+    if _is_last_axis(logits) or logits.width > widest:
+        return plain
+    is_idle = logits.width > widest / 2 and logits.x.size <= widest * logits.width
+    return speeds.idle_pass if is_idle else speeds.other_axis_pass
 
 
 def is_held(speeds: Speeds, logits: Logits) -> bool:

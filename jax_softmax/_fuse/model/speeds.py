@@ -25,6 +25,7 @@ class Speeds:
     other_axis: float
     other_axis_stored: float
     other_axis_with_options: float
+    other_axis_with_bias: float
     wide_with_bias_or_cap: float
     short_with_options: float
     shortest_packed_row: int  # Below this width, a row is short.
@@ -39,6 +40,10 @@ class Speeds:
     reducing_pass: float  # One of its passes over rows that it does not hold.
     float32_pass: float  # The same with half as many entries to a byte.
     other_axis_pass: float
+    # Along another axis, a block takes 32 whole rows of up to this width. Longer ones are shared
+    # among blocks. So few rows of nearly this width leave the GPU idle.
+    widest_unshared_row: int
+    idle_pass: float
     costly_pass: float  # The same with a softcap, or with logarithms of each entry.
     xla_launch: float  # In bytes.
     spare_bytes_an_entry: int  # Temporaries that it takes even for a plain softmax.
@@ -94,6 +99,7 @@ SPEEDS = {
         other_axis=1.7,
         other_axis_stored=2.1,
         other_axis_with_options=2.1,
+        other_axis_with_bias=2.6,
         wide_with_bias_or_cap=1.8,
         short_with_options=3.5,
         shortest_packed_row=128,
@@ -106,6 +112,8 @@ SPEEDS = {
         reducing_pass=1.25,
         float32_pass=1.1,
         other_axis_pass=1.3,
+        widest_unshared_row=4096,
+        idle_pass=3.5,
         costly_pass=2.0,
         xla_launch=8 * _MEGABYTE,
         spare_bytes_an_entry=0,
@@ -129,6 +137,7 @@ SPEEDS = {
         other_axis=1.2,
         other_axis_stored=1.2,
         other_axis_with_options=1.2,
+        other_axis_with_bias=1.2,
         wide_with_bias_or_cap=1.2,
         short_with_options=1.2,
         shortest_packed_row=0,
@@ -141,6 +150,8 @@ SPEEDS = {
         reducing_pass=1.6,
         float32_pass=1.6,
         other_axis_pass=1.6,
+        widest_unshared_row=0,
+        idle_pass=1.6,
         costly_pass=2.0,
         xla_launch=0,
         spare_bytes_an_entry=4,

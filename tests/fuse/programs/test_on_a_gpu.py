@@ -105,6 +105,13 @@ def test_a_divergence_is_taken_in_either_16_bit_dtype():
     assert uses(jnp.float16) == {("kl_divergence", "always")}
 
 
+@pytest.mark.parametrize("size", [6144, 8192, 16384])
+def test_large_sinkhorn_iterations_are_left(size):
+    """XLA shares such long columns among its blocks, and is then faster than the kernel."""
+    costs = jax.ShapeDtypeStruct((size, size), jnp.float32)
+    assert [f.kernel for f in fuse(PIPELINES["sinkhorn"].function).explain(costs)] == [None, None]
+
+
 def test_small_arrays_and_small_slices_are_left():
     def loss(logits):
         return jax.nn.logsumexp(logits[:, -1] * 2, -1)
