@@ -23,7 +23,7 @@ from support.h100 import compile_for_h100
 fuse = functools.partial(jax_softmax.fuse, platform="gpu")
 
 KERNELS = {
-    "lm_head": "cross_entropy",
+    "lm_head": "linear_cross_entropy",
     "one_hot": "cross_entropy",
     "rl": "cross_entropy",
     "rl_entropy": "log_prob",
