@@ -87,7 +87,7 @@ int Call::shared_bytes_for(int blocks) const {
          kStaticSharedBytes;
 }
 
-// Of the summaries in scratch, one is the whole row's.
+// The scratch memory holds a summary for each part, and one more for the whole row.
 int64_t Call::most_parts(Schedule schedule) const {
   if (rows.phase == Phase::kFinish) return int64_t{1} << 30;  // The parts need not meet.
   if (is_clustered(schedule)) return std::min(device.max_cluster_blocks, kLargestCluster);
@@ -120,7 +120,7 @@ int Call::prefetch_distance(const Plan& plan, int blocks) const {
 int Call::staged_prefetch_distance(const Plan& plan) const {
   // A second block on a multiprocessor keeps memory busy better than a prefetch does.
   if (plan.shared_bytes <= shared_bytes_for(2)) return 0;
-  // Half of the blocks on the chip. L2 would drop what was fetched a whole turn early.
+  // Prefetch half a wave ahead. L2 would drop what was fetched a whole wave early.
   return prefetch_distance(plan, device.multiprocessors / 2);
 }
 

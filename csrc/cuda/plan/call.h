@@ -72,7 +72,8 @@ struct Call {
     return rows.outer * kLargestCluster * 2 <= device.multiprocessors;
   }
 
-  // The nearest to a 128-byte line that leaves at most one loose entry a lane, or else one pack.
+  // The granule: as near to a 128-byte line as leaves each lane at most one loose entry, and at
+  // least one pack.
   int granule_for(int lanes) const {
     return std::clamp<int>(floor_power_of_two(lanes / 2), pack, kLineBytes / size);
   }
@@ -89,7 +90,7 @@ struct Call {
   // How many blocks may share a row under `schedule`.
   int64_t most_parts(Schedule schedule) const;
 
-  // The count nearest to `wanted` that `schedule` can run, or 0 if its blocks cannot share a row.
+  // The number of parts nearest to `wanted` that `schedule` can run, or 0 if it cannot share a row.
   int parts_near(int64_t wanted, Schedule schedule) const;
 
   // For Plan::ahead: that many blocks, in whole rows. 0 if the rows are not read whole.

@@ -49,7 +49,7 @@ bool has_lone_strips(const Call& call) {
          call.bytes_of(call.rows.width) <= call.limits.largest_lone_strip;
 }
 
-// The most that a held part's lines may take if a multiprocessor is to have room for two.
+// The largest part, in bytes, of which a multiprocessor can hold two.
 int64_t largest_paired_part(const Call& call) {
   return call.shared_bytes_for(2) -
          kMaxTileThreads * (call.pack + 2) * call.op.fields * sizeof(float);
@@ -61,12 +61,13 @@ struct TileRows {
   int grown_tile;    // In bytes. A smaller tile takes more rows.
 };
 
-// As many rows as leave the tile small, but the usual number at least, if a cluster has room.
+// The rows of a tile: the usual number, more if the tile would be small, and fewer if a cluster
+// could not hold it.
 int wanted_tile_rows(const Call& call, const TileRows& choice) {
   const int64_t row_bytes = call.rows.width * call.entry_bytes;
   const int64_t blocks = call.device.max_cluster_blocks;
   int rows = std::min(choice.usual, choice.most);
-  // Shorter lines cost less than a second read, or than the largest parts.
+  // Fewer rows mean shorter lines, which cost less than a second read or a very large part.
   if (call.wants_holding() &&
       choice.fewest * row_bytes <= blocks * call.limits.largest_cluster_part) {
     while (rows > choice.fewest && rows * row_bytes > blocks * choice.largest_part) rows /= 2;
@@ -139,7 +140,8 @@ int64_t wanted_parts(const Call& call, const Plan& plan) {
   const Tiles tiles(call, plan);
   const int64_t worth_meeting = tiles.bytes() / limits.smallest_part;
   const int64_t to_fill_gpu = std::min(call.device.multiprocessors / tiles.count, worth_meeting);
-  // Each part merges every other's summary of each row.
+  // Each part merges all the other parts' summaries of each row, so a tile of many rows has larger
+  // parts.
   const HeldTileSizes sizes = held_sizes(call, tiles.folded_lines > 1);
   const int part = tiles.rows > kMaxTileThreads / 2 ? 2 * limits.part_bytes
                    : plan.pack > 1                  ? sizes.part
@@ -209,7 +211,8 @@ Plan finish_plan(const Call& call, Plan plan) {
 }
 
 bool may_hold_packs(const Call& call, Schedule schedule) {
-  // Each line of a period goes to another thread, and they must merge their summaries.
+  // Skewed lines of one row go to different threads, which must then merge their summaries. That
+  // pays only if each thread gets enough of the row.
   const int period = aligned_lines(call);
   return call.is_bare() &&
          (period == 1 || call.rows.width * call.size >= period * call.limits.fewest_skewed_bytes) &&
@@ -266,7 +269,7 @@ Plan plan_streamed_packs(const Call& call, Schedule schedule, const char* reason
   return plan;
 }
 
-// The first schedule that has the parts that it wants.
+// Takes the simplest schedule that can have as many parts as `streamed_parts` asks for.
 Plan choose_streamed_packs(const Call& call) {
   const Plan alone = plan_columns(call, Schedule::kColumns);
   for (const Plan& plan : {alone, plan_columns(call, Schedule::kColumnsCluster)}) {
@@ -280,8 +283,8 @@ Plan choose_streamed_packs(const Call& call) {
   return alone;
 }
 
-// Aligned lines go by pack unless the slab is tiny. Other slabs go whole if they are small, and as
-// tiles if their rows are short.
+// Slabs with aligned lines suit `columns`, unless they are tiny. Any other suits `span` if it is
+// small or its rows are short.
 bool suits_span(const Call& call) {
   const Rows& rows = call.rows;
   const Thresholds& limits = call.limits;

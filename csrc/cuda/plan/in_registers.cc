@@ -16,8 +16,8 @@ bool can_number_rows(const Call& call) {
 }
 
 int slots_wanted(const Call& call) {
-  // A small problem takes as long as one thread does, so it gets the fewest slots at which all
-  // its threads still run at once.
+  // A small problem takes as long as one thread's work. So each thread gets the fewest slots that
+  // still let all threads run at once.
   const int one_wave = call.device.multiprocessors * call.device.threads_per_multiprocessor *
                        call.limits.one_wave_eighths / 8;
   const int64_t for_one_wave =
@@ -30,12 +30,12 @@ int slots_wanted(const Call& call) {
 }
 
 int lanes_in_warp(const Call& call) {
-  // Where two slots would leave over a quarter of the lanes idle, three take half the lanes.
+  // Three slots may let half as many lanes hold the row, where two would leave many lanes idle.
   const int wanted = slots_wanted(call);
   const int slots = wanted == 2 ? std::min(3, slots_available(call)) : wanted;
   const int64_t for_packs = ceil_power_of_two(ceil_div<int64_t>(call.row_packs(), slots));
-  // A single lane would read half a 32-byte sector at a time, and two lanes only one sector. That
-  // costs a plain row of six packs more than idle slots do.
+  // One lane alone would read half of a 32-byte sector at a time, so a row gets two. From six packs
+  // on, a plain row is faster with four, even if some of their slots are empty.
   int64_t fewest = call.row_packs() < 6 || call.variant != Variant::kPlain
                        ? std::min<int64_t>(call.row_packs(), 2)
                        : 4;
@@ -64,14 +64,14 @@ bool has_few_rows(const Call& call) {
   return call.rows.outer <= call.limits.few_rows * call.device.multiprocessors;
 }
 
-// With options, registers save a second pass over them. That pays unless the first pass is cheap,
-// or the op keeps so much that a thread holds too few entries to pay for its set-up.
+// A row in registers has its options applied once, and one in shared memory twice. That matters
+// unless the op keeps so much that a thread holds too few entries to pay for its set-up.
 bool gains_from_registers(const Call& call) {
   return call.variant == Variant::kMasked || is_light(call.op);
 }
 
 bool suits_block(const Call& call) {
-  // A second pass would take each tanh again.
+  // Shared memory is no alternative with a softcap, whose tanh it would compute twice.
   const bool may_stage = call.variant != Variant::kPlain && call.options.softcap == 0;
   if (may_stage && !gains_from_registers(call) && !has_few_rows(call) &&
       call.row_bytes() >= call.limits.narrowest_staged_row) {
@@ -81,7 +81,7 @@ bool suits_block(const Call& call) {
   return call.row_packs() <= slots * most_threads(call);
 }
 
-// It starts sooner than a staged kernel, but keeps fewer bytes in flight once the GPU is full.
+// A block_cluster starts sooner than a staged kernel, but has fewer loads in flight on a full GPU.
 bool suits_block_cluster(const Call& call, const Plan& plan) {
   if (plan.refusal) return false;
   if (call.variant != Variant::kPlain && gains_from_registers(call) && !suits_block(call)) {
@@ -92,15 +92,15 @@ bool suits_block_cluster(const Call& call, const Plan& plan) {
         call.variant == Variant::kMasked ? call.pack == 8 && !is_light(call.op) : has_small_packs;
     if (!gains_little || plan.parts <= limits.largest_small_gain_cluster) return true;
   }
-  // It must be done in one wave, of which clusters cannot use every place.
+  // Otherwise it must finish in one wave. Clusters can use about 7/8 of the GPU's places.
   const int resident =
       call.op.inputs == 1 ? call.limits.light_cluster_threads : call.limits.heavy_cluster_threads;
   const int64_t places = call.device.multiprocessors * (resident / plan.threads) * 7 / 8;
   return call.has_very_few_rows() || call.rows.outer * plan.parts <= places;
 }
 
-// An empty slot of 16-bit entries costs as much as a full one, and a row that is a little too wide
-// for a warp leaves many. With options, one input gains more than that from registers.
+// For 16-bit entries an empty slot costs as much as a full one, and a row that is a little too wide
+// for a warp leaves many empty. Calls with options and one input stay in registers anyway.
 bool wastes_slots(const Call& call, const Plan& block) {
   const bool is_plain = call.variant == Variant::kPlain;
   if (call.pack != 8 || has_few_rows(call) || block.lanes > 3 * kWarpSize ||
@@ -128,11 +128,12 @@ Plan plan_block(const Call& call) {
     return round_up<int>(ceil_div<int64_t>(call.row_packs(), slots), kWarpSize);
   };
   int lanes = lanes_with(slots_wanted(call));
-  // Few large blocks would load and write in step, unless there are few rows anyway.
+  // With only a few large blocks on a multiprocessor, all would load and then all write at the same
+  // time. So blocks are made smaller, unless there are few rows anyway.
   if (lanes > call.limits.largest_busy_block && !has_few_rows(call)) {
     lanes = lanes_with(slots_available(call));
   }
-  // 16-bit entries leave no instructions to spare for empty slots, or for many warps' merges.
+  // Instructions limit 16-bit rows, so avoid empty slots and merges among many warps.
   if (call.is_bare() && call.pack == 8 && slots_wanted(call) > 1 && !has_few_rows(call)) {
     const bool takes_three =
         lanes_with(3) <= kMaxThreeSlotThreads && lanes_with(3) * 3 <= lanes_with(4) * 4;

@@ -4,8 +4,8 @@
 namespace jax_softmax::cuda {
 namespace {
 
-// Options, a label, or an exponential beside a second input, leave few instructions for a thread's
-// set-up.
+// Whether instructions limit the kernel, so that a thread needs more packs to pay for its set-up:
+// with options, with a label, or with an exponential and a second input.
 bool is_arithmetic_heavy(const Call& call) {
   return call.variant != Variant::kPlain || call.op.takes_labels ||
          (call.op.inputs > 1 && call.op.maxima > 0);
@@ -15,7 +15,7 @@ int64_t part_bytes(const Call& call, int64_t parts) {
   return call.staged_bytes(call.part_packs(parts));
 }
 
-// The fewest parts of which a multiprocessor holds that many.
+// The fewest parts that are small enough for a multiprocessor to hold `blocks` of them.
 int64_t parts_for_blocks(const Call& call, int blocks) {
   int64_t parts = 1;
   while (parts <= kLargestCluster && part_bytes(call, parts) > call.shared_bytes_for(blocks))
@@ -29,7 +29,8 @@ int64_t parts_by_size(const Call& call) {
     return ceil_div<int64_t>(call.row_bytes(),
                              call.op.inputs == 1 ? limits.light_part_bytes : limits.part_bytes);
   }
-  // Twice the blocks with half the threads wait less for each other, unless a tanh keeps them busy.
+  // Twice as many blocks of half the size wait less at their barriers. With a tanh they do not
+  // wait.
   const int64_t small_parts = parts_for_blocks(call, 2 * limits.heavy_blocks);
   const bool may_be_small =
       call.variant != Variant::kPlain && call.options.softcap == 0 && call.pack == 8;
@@ -41,7 +42,7 @@ int64_t parts_by_size(const Call& call) {
 int64_t cluster_parts(const Call& call) {
   const Thresholds& limits = call.limits;
   const int chip = call.device.multiprocessors;
-  // So many would give every multiprocessor a block or two.
+  // This many parts would give every multiprocessor a block or two.
   const int64_t to_fill_gpu =
       std::min(3 * chip / (2 * call.rows.outer), call.row_bytes() / limits.smallest_part);
   const int64_t parts = std::max(parts_by_size(call), to_fill_gpu);
@@ -89,7 +90,8 @@ bool suits_cluster(const Call& call, const Plan& cluster) {
   const int64_t blocks = call.rows.outer * cluster.parts, chip = call.device.multiprocessors;
   if (blocks * 4 <= chip) return fits(cluster, call.limits.largest_lone_cluster_part);
   if (blocks >= 4 * chip) {
-    // With an exponential for every two bytes, a block alone would leave memory idle for too long.
+    // One 16-bit input needs an exponential for every two bytes. Memory would be idle during that
+    // work unless a second block shares the multiprocessor.
     const bool may_be_alone = call.entry_bytes > 2;
     return fits(cluster,
                 may_be_alone ? call.limits.largest_cluster_part : call.shared_bytes_for(2));
@@ -116,7 +118,7 @@ Plan plan_staged(const Call& call, Schedule schedule) {
   return plan;
 }
 
-// In order of speed, the first that has room for a row.
+// Tries the schedules from the fastest, and takes the first that has room for a row.
 Plan choose_in_shared_memory(const Call& call) {
   const Plan alone = plan_staged(call, Schedule::kStaged);
   if (cluster_parts(call) < 2) return alone;

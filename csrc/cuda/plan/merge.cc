@@ -17,8 +17,9 @@ struct Loads {
   int slots, sharers;
 };
 
-// The sharers must divide a row's cells. Few partitions are loaded all at once, since each further
-// step waits for memory again.
+// How many partitions a thread loads at once (`slots`), and how many neighbouring threads share the
+// computing of their weights (`sharers`), which must divide a row's cells. A few partitions are all
+// loaded at once, since each further step waits for memory again.
 Loads loads_for(int64_t partitions, int64_t row_cells, bool is_small) {
   const int sharers =
       std::gcd(row_cells, std::min<int64_t>(ceil_power_of_two(partitions), is_small ? 8 : 4));
@@ -49,12 +50,12 @@ MergePlan plan_merge(const MergeProblem& problem, const DeviceFacts& device) {
       ceil_power_of_two(std::min<int64_t>(in.count / 128, kMaxMergeThreads));
   plan.groups = std::max(for_speed, for_accuracy);
   plan.cells = plan.groups > 1 ? std::min(kWarpSize, kMaxMergeThreads / plan.groups) : 128;
-  // A thread that takes four steps waits for memory four times. Two halves of a warp take two each.
+  // A thread with four steps would wait for memory four times, so two half-warps take two each.
   if (plan.groups == 1 && plan.pack == 8 && slots == 4 && ceil_div<int64_t>(in.count, slots) == 4) {
     plan.groups = 2;
     plan.cells = kWarpSize / 2;
   }
-  // So many groups leave a block too few cells to share the weighing.
+  // With many groups, a block may have too few cells for all the sharers.
   plan.slots = sharers <= plan.cells ? slots : plan.cells;
   plan.sharers = std::min(sharers, plan.cells);
   return plan;

@@ -13,8 +13,8 @@ Plan plan_online(int threads, const char* reason) {
   return plan;
 }
 
-// Where it has no kernel for the call, a holding schedule stands for the streaming one of its
-// scope.
+// If a forced schedule holds rows and has no kernel for the call, the streaming schedule that
+// shares a row among the same threads runs instead.
 Plan plan_forced(const Call& call, Schedule schedule) {
   const Call held = call.in(Family::kHolding), split = call.in(Family::kSplit);
   const bool holds = held.can_hold();
@@ -44,7 +44,7 @@ Plan plan_forced(const Call& call, Schedule schedule) {
   }
 }
 
-// In order of speed, the first that suits the rows.
+// Tries the schedules from the fastest, and takes the first that suits the rows.
 Plan choose_for_last_axis(const Call& call) {
   if (const Plan plan = choose_span(call); !plan.refusal) return plan;
   if (const Call held = call.in(Family::kHolding); held.can_hold()) {

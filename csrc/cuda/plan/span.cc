@@ -7,16 +7,16 @@
 namespace jax_softmax::cuda {
 namespace {
 
-// Runs of this many slabs start on a pack in any dtype, which makes them cheaper to copy. Slabs so
-// large that a block has no room for as many go one by one.
+// A block takes slabs in multiples of this number, so that its run starts on a pack in any dtype
+// and is cheaper to copy. It is 1 if a block has no room for such a multiple.
 int slabs_in_unit(const Call& call) {
   const int64_t slab_size = call.rows.width * call.rows.inner;
   const int aligned = kLargestPack / std::gcd<int64_t>(slab_size, kLargestPack);
   return aligned * slab_size * call.entry_bytes <= call.limits.span_tile_bytes ? aligned : 1;
 }
 
-// The tiles share the slab evenly. A skewed run leaves a pack spare, so that the packs which it
-// touches are no more than a team of threads can copy at once.
+// The rows of a tile, such that the tiles share the slab evenly. A skewed line touches one more
+// pack than it fills, so one is left spare, and a team of threads still copies the line at once.
 int tile_rows_near(const Call& call, int64_t wanted) {
   const int64_t inner = call.rows.inner;
   const int64_t most = floor_power_of_two(std::max<int64_t>(wanted, 2 * kLargestPack)) -

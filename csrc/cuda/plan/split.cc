@@ -6,7 +6,7 @@
 namespace jax_softmax::cuda {
 namespace {
 
-// What a part can keep if that many blocks share each multiprocessor, in whole lines.
+// The packs that a part can keep if that many blocks share a multiprocessor, in whole lines.
 int64_t room_in_packs(const Call& call, int blocks) {
   constexpr int kLinePacks = kLineBytes / kPackBytes;
   const int room = call.shared_bytes_for(blocks) - call.staged_bytes(0);
@@ -22,13 +22,14 @@ struct Waves {
         rows_on_chip(std::max<int64_t>(blocks * call.device.multiprocessors / fewest_parts, 1)),
         count(ceil_div(call.rows.outer, rows_on_chip)) {}
 
-  // Many waves of many rows would all load together and then all write. Tickets break that step.
+  // In many waves of many rows, all blocks would load at the same time and then all write. Blocks
+  // that take their parts by ticket drift apart, which keeps memory busy.
   bool suit_tickets() const { return rows_on_chip > 2 && count > 2; }
 };
 
-// Where the chip holds few rows, what is left over could hold most of another. This gives the parts
-// that make room for it, at the price of reading a little twice, or 0. Rows of one 16-bit input are
-// short of instructions rather than of room.
+// If the chip holds only a few rows, the room left over may hold most of another. Returns the
+// number of parts that lets that row in, at the price of reading a little twice, or 0. Rows of one
+// 16-bit input gain nothing, since instructions limit them.
 int64_t squeezed_parts(const Call& call) {
   const Waves waves(call, kQueuedBlocks);
   if (!may_overflow(call.variant, call.op) || call.entry_bytes == 2 || waves.count <= 2 ||
@@ -81,7 +82,7 @@ Plan plan_split(const Call& call) {
   plan.slots = ceil_div(plan.held_packs, plan.threads);
   plan.granule = call.granule_for(plan.threads);
   plan.takes_tickets = Waves(call, kQueuedBlocks).suit_tickets() && !squeezed_parts(call);
-  // Half of the blocks on the chip. L2 would drop what was fetched a whole turn early.
+  // Prefetch half a wave ahead. L2 would drop what was fetched a whole wave early.
   if (!overflows && items > blocks * chip && call.reads_whole_rows())
     plan.ahead = blocks * chip / 2;
   return plan;

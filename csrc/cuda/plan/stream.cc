@@ -38,7 +38,7 @@ int64_t team_that_pays_off(const Call& call) {
   if (call.rows.phase != Phase::kFinish)
     return team_for(std::min<int64_t>(with(limits.summary_packs), kMaxStreamThreads));
   if (call.variant != Variant::kPlain) return with(limits.output_packs * limits.options_factor);
-  // The nearest, in whole blocks if it needs several.
+  // Round to the nearest team size, which is whole blocks if the row needs several.
   const int64_t threads = with(limits.output_packs / call.op.inputs);
   if (threads <= kWarpSize) return team_for(threads * 3 / 4);
   const int step = threads <= kMaxStreamThreads ? kWarpSize : kMaxStreamThreads;
@@ -69,8 +69,8 @@ int64_t wanted_parts(const Call& call) {
   return std::max<int64_t>(std::min(team / kMaxStreamThreads, worth_meeting), 1);
 }
 
-// A team reads a 128-byte line at once, if the row has a line for each slot, and at least a sector.
-// A plain kernel's threads need more packs each, to fill their queues.
+// A team should read a 128-byte line at once if the row is long enough, and otherwise at least a
+// 32-byte sector. A plain kernel gets smaller teams, so that each thread can fill its queue.
 int64_t smallest_team(const Call& call, const Plan& plan) {
   const int64_t packs = call.row_packs();
   if (plan.variant != Variant::kPlain)

@@ -1,13 +1,14 @@
-// Where the planner changes its choice. Each was measured on an H100 or an H200.
-// Sizes in bytes count every input. The limits that a kernel is compiled for are in instances.h.
+// The limits at which the planner changes its choice, each measured on an H100 or an H200. Sizes in
+// bytes count every input. The limits that a kernel is compiled for are in instances.h, and the
+// glossary in docs/architecture.md defines pack, slot, part, tile, wave and the other terms.
 #pragma once
 
 namespace jax_softmax::cuda {
 
 inline constexpr int kKB = 1024;
 
-// The shape of a tile that is held by pack. With two inputs, `second_input` percent is added to
-// each size that is marked *.
+// Sizes in bytes for a tile that is held in shared memory and read in packs. With two inputs,
+// `second_input` percent is added to each size that is marked *.
 struct HeldTileSizes {
   int grown_tile;     // * A tile of short rows takes more rows, up to this size.
   int part;           // * A block's share of a tile, as a rule.
@@ -19,32 +20,33 @@ struct HeldTileSizes {
 
 struct Thresholds {
   int usual_threads = 256;
-  // For rows narrower than a warp's share. Smaller blocks leave a multiprocessor sooner.
+  // The block size when a warp has several rows. Small blocks free their place sooner.
   int narrow_threads = 128;
-  // Every group of multiprocessors can hold a cluster of this size, but not each a larger one.
+  // The largest cluster that fits in every group of multiprocessors.
   int portable_cluster = 8;
-  // Below this a part saves less time than meeting the others costs.
+  // A smaller part saves less time than merging with the other parts costs.
   int smallest_part = 8 * kKB;
 
   // span
 
-  // A block's run, or that of each input where rows are held. Larger blocks end less evenly.
+  // The bytes that a block copies at once (of each input, if rows are held). Larger blocks finish
+  // at more uneven times.
   int span_bytes = 8 * kKB;
-  // On each multiprocessor, before a block's run grows to that size.
+  // Blocks copy less than that until each multiprocessor has this many.
   int span_blocks = 4;
-  // That a multiprocessor must have room for.
+  // The schedule is refused if a multiprocessor has shared memory for fewer blocks than this.
   int fewest_span_blocks = 2;
-  // A tile's lines are copied one by one, and should be long. A slab up to this size stays whole.
+  // A slab up to this size is not cut into tiles, whose shorter lines are slower to copy.
   int span_tile_bytes = 32 * kKB;
-  // Where rows are held, a thread's set-up is a large share of its work.
+  // The block size if rows are held. It is small because each thread has a costly set-up.
   int held_span_threads = 64;
-  // The longest rows along another axis whose tiles go this way: if they are held but their lines
-  // are skewed, and if they are not held.
+  // Along another axis, `span` takes tiles of rows up to these lengths. The first two are for held
+  // rows whose lines are skewed, and the third is for rows that are not held.
   int longest_span_tile_16_bit = 32, longest_span_tile_32_bit = 16, longest_walked_tile = 40;
-  // A thread's entries of a row that it does not hold in registers.
+  // The most entries of a row that one thread takes, if it does not hold them in registers.
   int span_entries = 64;
-  // Under this many packs, a ragged row would leave too many of a warp's lanes without one.
-  // Options make single entries dearer, so they end the span schedule sooner.
+  // A ragged row (one that starts or ends within a pack) of fewer packs goes to `span`, since it
+  // would leave many lanes of a warp idle. Options make `span` slower, so their limit is lower.
   int fewest_ragged_packs_16_bit = 24, fewest_ragged_packs_32_bit = 12;
   int fewest_ragged_packs_with_options = 8;
   // The same for 16-bit rows that either schedule would hold in registers.
@@ -52,81 +54,87 @@ struct Thresholds {
 
   // warp, block and block_cluster
 
-  // Two loads a thread keep enough bytes in flight. With options a thread takes all that it can,
-  // to spread the cost of a row's set-up.
+  // The slots of a thread without options: two loads keep memory busy. With options a thread takes
+  // all the slots that it can, to spread the cost of a row's set-up.
   int plain_slots = 2;
   // A problem is small if all its threads can run at once in this share of the GPU, in eighths.
   int one_wave_eighths = 3;
-  // Rows on each multiprocessor up to which a block is faster than any schedule that starts later.
+  // With up to this many rows for each multiprocessor, `block` wins because it starts soonest.
   int few_rows = 2;
-  // Threads of a block_cluster part.
+  // The size of each block in a block_cluster.
   int cluster_part_threads = 256;
-  // Above this many threads, a block takes more slots.
+  // A block that would need more threads than this gives each thread more slots instead.
   int largest_busy_block = 384;
   // The threads of a block_cluster that a multiprocessor runs at once, with one input and with two.
   int light_cluster_threads = 1536, heavy_cluster_threads = 1024;
-  // If a row fills less than this percentage of a small block's slots, one warp stages it.
+  // A row that fills less than this percentage of a small block's slots goes to `staged` instead.
   int emptiest_block = 72;
-  // A block is better for a row of no more packs than this.
+  // block_cluster is considered only for rows of more packs than this.
   int fewest_cluster_packs = 1024;
-  // From here on, shared memory is faster for a row with options that gains little from registers.
+  // Rows of this size or more go to shared memory if they have options and `gains_from_registers`
+  // is false.
   int narrowest_staged_row = 16 * kKB;
-  // Up to this many parts, such a small gain still beats shared memory.
+  // A call that gains only a little from registers takes a block_cluster of at most this size.
   int largest_small_gain_cluster = 4;
-  // How far ahead parts with options are fetched into L2, in halves of a block on each
-  // multiprocessor.
+  // With options, a block prefetches into L2 the part of a later block. This is how much later, in
+  // halves of the number of multiprocessors.
   int block_cluster_ahead = 2;
 
   // staged, cluster and split
 
-  // Five or more such blocks fit a multiprocessor, and some are loading while others compute.
+  // A block's share of a row. Five or more such blocks fit in a multiprocessor, so some load while
+  // others compute.
   int part_bytes = 40 * kKB;
-  // With one input, a thread has twice the entries in as many bytes, and smaller parts pay.
+  // The same for a plain op with one input, which has twice the entries in as many bytes.
   int light_part_bytes = 24 * kKB;
-  // Blocks on a multiprocessor when a thread's set-up is dear, and parts are therefore larger.
+  // The blocks on a multiprocessor if `is_arithmetic_heavy`. Larger parts spread the set-up.
   int heavy_blocks = 3;
-  // Packs for each thread: when its block has a multiprocessor alone, as a rule, and if it is dear.
+  // Packs for each thread: if its block has a multiprocessor to itself, in the usual case, and if
+  // `is_arithmetic_heavy`.
   int packs_when_alone = 3, usual_packs = 4, heavy_packs = 12;
-  // A cluster whose parts are larger idles memory for longer than other schedules do.
+  // With larger parts, memory is idle for so long that another schedule beats a cluster.
   int largest_cluster_part = 136 * kKB;
-  // A cluster that leaves most of the GPU idle beats a split launch only up to this part.
+  // The same limit if rows are so few that the clusters leave most of the GPU idle.
   int largest_lone_cluster_part = 64 * kKB;
-  // A split row may be this much larger than its parts' shared memory, in percent, if one more row
-  // is then on the chip. That pays if it has no more than so many already.
+  // A split row may exceed its parts' shared memory by `split_overflow` percent, which is read
+  // twice, if one more row then fits on the chip. That pays only if at most `few_split_rows` fit
+  // already.
   int split_overflow = 16, few_split_rows = 7;
   // A split part reads each other part's summary at about the cost of this much input.
   int bytes_per_summary = 512;
 
   // stream, stream_cluster and two_pass
 
-  // Packs for each thread, to pay for its set-up. A summary's merge needs more than an output does.
-  // Without options, an output counts the packs of every input.
+  // The packs that a thread needs to pay for its set-up, when it summarises and when it only writes
+  // outputs. Without options, `output_packs` counts the packs of all inputs together.
   int summary_packs = 32, output_packs = 8;
-  // Options make the set-up for an output this many times dearer.
+  // With options, a thread that writes outputs needs this many times more packs.
   int options_factor = 4;
-  // A plain row of fewer packs is faster with half the threads, which read half a line at once.
+  // A plain row of this many packs gets at least 8 threads, which read a 128-byte line at once. A
+  // shorter one is faster with 4.
   int fewest_packs_by_line = 64;
-  // Where a second warp for each plain row would just fill the GPU, it needs this many to pay off.
+  // If two warps a row would just fill the GPU, a plain row gets them only with this many packs.
   int two_warp_packs = 256;
-  // Of each block that a multiprocessor has room for, the threads that a wave of clusters may count
-  // on. Clusters cannot use every place.
+  // Clusters cannot use every place on the GPU. So in sizing a wave of clusters, each block that a
+  // multiprocessor has room for counts as only this many threads.
   int busy_threads_in_clusters = 192;
   // A plain kernel that would take up to this many waves of blocks takes one instead.
   int few_waves = 2;
-  // A summary takes one wave of blocks if that leaves each row this many threads.
+  // A summary is planned as a single wave if each row then still has this many threads.
   int fewest_sharers = 144;
-  // On shorter rows, fetching the first packs early costs more instructions than it saves time.
+  // A row with fewer threads does not prefetch its first packs: that would cost more than it saves.
   int fewest_prefetching_lanes = 16;
-  // Above this, the parts of too few clusters are slower than a second launch.
+  // If clusters are too few to make parts smaller than this, two_pass is faster.
   int largest_summary_part = 128 * kKB;
 
   // columns, columns_cluster and columns_two_pass
 
   // Tiles that are not held are cut into parts until each multiprocessor gets this many blocks.
   int tile_blocks = 6;
-  // A thread's lines of a tile that is streamed by pack.
+  // The lines that each thread takes of a tile that is streamed in packs.
   int streamed_lines = 64;
-  // For each multiprocessor, before such threads stop sharing rows. That is a few waves.
+  // Threads share a streamed row only until each multiprocessor has this many, which is a few
+  // waves.
   int streamed_threads = 2048;
   // What goes through shared memory at a time, when a tile is not held.
   int round_bytes = 32 * kKB;
@@ -137,20 +145,20 @@ struct Thresholds {
   HeldTileSizes aligned_32_bit = {16 * kKB, 64 * kKB, 80 * kKB, 68 * kKB, 96, 0};
   HeldTileSizes skewed_32_bit = {40 * kKB, 56 * kKB, 104 * kKB, 68 * kKB, 96, 0};
   int widest_tile_lanes = 128;
-  // Of a tile that is held by pack. Where lines start within a sector, neighbouring tiles both
-  // touch it, so tiles are wider.
+  // The usual rows of a tile that is held in packs. If lines start within a 32-byte sector, two
+  // neighbouring tiles both read that sector, so tiles are wider.
   int held_tile_rows = 64, ragged_tile_rows = 128;
   // Two lanes of a skewed tile repeat its neighbours' work, so it takes no fewer than this.
   int fewest_skewed_lanes = 6;
-  // Up to this size of its packs, a thread has its 16-bit rows to itself, and merges nothing.
+  // If a pack of 16-bit rows is no larger than this, one thread takes all of it and merges nothing.
   int largest_lone_strip = 416;
-  // If a thread has less of each of its rows than this, a skewed tile is faster by entry.
+  // If a thread would get fewer bytes of each row of a skewed tile, it reads single entries.
   int fewest_skewed_bytes = 8;
-  // A thread's bytes of a tile that is taken by entry.
+  // The bytes that each thread takes of a tile that is read in single entries.
   int tile_bytes_by_entry = 128;
-  // A line of a tile that is taken by entry. Its two ends are written in pieces.
+  // The usual length of such a tile's lines. Their ends are written in parts of a pack.
   int line_bytes_by_entry = 256;
-  // A tile of a smaller slab would leave most of a block idle.
+  // A smaller slab goes to `span`, since its tile would leave most of a block idle.
   int smallest_slab = 4 * kKB;
 };
 
