@@ -13,6 +13,7 @@ from jax_softmax._fuse.ir import releases, storage
 from jax_softmax._fuse.ir.graph import SIMPLE, Graph, Node
 from jax_softmax._fuse.ir.releases import body, is_from
 from jax_softmax._fuse.model.speeds import SPEEDS
+from jax_softmax._fuse.rules import early_slices
 from jax_softmax._fuse.rules.all_rules import RULES
 from jax_softmax._fuse.rules.facts import Facts
 from jax_softmax._fuse.rules.rule import Refusal, Verdict
@@ -40,6 +41,7 @@ class Surroundings(NamedTuple):
 class Plan:
     graph: Graph
     surroundings: Surroundings
+    moved: list[Node]  # The steps that `early_slices` has replaced in the graph.
     # Findings and inner plans, each with its place in the program.
     parts: "list[tuple[int, report.Finding | Plan]]" = dataclasses.field(default_factory=list)
     steps: list[order.Step] | None = None  # None if nothing changes.
@@ -72,7 +74,7 @@ def make_plan(jaxpr: Any, around: Surroundings, known: dict[Any, Plan] | None = 
     if key in known:
         return known[key]
     graph = Graph(jaxpr, around.origins, around.opens_calls, around.unread)
-    plan = known[key] = Plan(graph, around)
+    plan = known[key] = Plan(graph, around, [] if around.obstacle else early_slices.move(graph))
     for node in graph.nodes:
         if bodies := _inner_plans(node, around, known):
             plans = [inner for group in bodies.values() for inner in group]
@@ -102,7 +104,7 @@ def _decide(
     """Picks the winners and sets the plan's steps. Only ordering them shows a circle."""
     # Our own softmax ends XLA's fusion, so one that does not pay goes back to XLA.
     own_calls = [call for call in plan.graph.calls if call.is_ours and not call.has_rule]
-    changed = [*plan.inner, *own_calls]
+    changed = [*plan.inner, *plan.moved, *own_calls]
     while True:
         decisions = selector.select(verdicts, facts.speeds)
         winners = [decision for decision in decisions if decision.modes]
