@@ -90,7 +90,7 @@ class Ring {
     base_ = __cvta_generic_to_shared(tiles);
     if (threadIdx.x < C::kSlots) {
       filled(threadIdx.x).init(C::Products::kArrivalsOfCopy);
-      freed(threadIdx.x).init(C::kComputingThreads / 32);
+      freed(threadIdx.x).init(C::kComputingThreads);
       C::Products::publish_writes();
     }
   }
@@ -110,17 +110,14 @@ class Ring {
     wait_for_copies();
   }
 
-  // For each computing warp.
+  // For each computing thread.
   __device__ __forceinline__ Slot take() {
     filled(slot_).wait(phase_);
     const Slot slot{own_slot(), freed(slot_), *own_note()};
     advance();
     return slot;
   }
-  static __device__ __forceinline__ void release(const Slot& slot) {
-    __syncwarp();
-    if (lane() == 0) slot.barrier.arrive();
-  }
+  static __device__ __forceinline__ void release(const Slot& slot) { slot.barrier.arrive(); }
 
  private:
   __device__ __forceinline__ Barrier filled(uint32_t slot) const {
