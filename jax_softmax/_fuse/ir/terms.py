@@ -203,7 +203,8 @@ def narrowest(term: Term) -> Term:
 class Terms:
     """The term of each value. It looks into none of `opaque`.
 
-    Unless `opens_floats`, float arithmetic is opened only where that makes it smaller.
+    Unless `opens_floats`, float arithmetic is opened only where that makes it smaller. With it, a
+    sharding constraint on a function of `opaque` is dropped, since that array is never made.
     """
 
     def __init__(self, opaque: Container[Value] = (), opens_floats: bool = False) -> None:
@@ -267,8 +268,7 @@ class Terms:
             return None
         if node.name == "custom_jvp_call":
             return apply("rule", *args, dtype=result.dtype, what=node)
-        is_whole = args[0].shape == result.shape
-        return apply("constraint", *args, what=node) if is_whole else None
+        return args[0]
 
 
 def is_portable(view: View, value: Value) -> bool:

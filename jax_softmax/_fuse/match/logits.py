@@ -226,20 +226,39 @@ def _guarded(
         return None  # It is there to change the fill.
     if (logits := _after(start, [*steps, *last])) is None:
         return None
-    given = {value for term in (logits.x, *logits.options) for value in term.leaves()}
-    terms = Terms(given, opens_floats=True)
-    tests = tuple(guards.idleness(*step.operand, terms) for step in steps if step.kind == "guard")
-    as_written = _after(Logits(terms(distribution.logits), distribution.axes), last)
-    if as_written is None or any({*test.leaves()} != {start.source} for test in tests):
+    given = {value for term in logits.options for value in term.leaves()}
+    if start.source in given:
         return None
-    if any(v not in given and v.shape == as_written.x.shape for v in as_written.x.leaves()):
+    given.add(start.source)
+    terms = Terms(given, opens_floats=True)
+    tests = [guards.idleness(*step.operand, terms) for step in steps if step.kind == "guard"]
+    written = terms(distribution.logits)
+    frame = _after(start, [step for step in steps if step.kind == "view"])
+    if frame is None or any({*test.leaves()} != {start.source} for test in tests):
+        return None
+    if any(v not in given and v.shape == written.shape for v in written.leaves()):
+        return None
+    if (as_written := _after(frame.but(x=_lined_up(written, frame)), last)) is None:
         return None
     is_unmasked = None
     if logits.bias and any(step.may_absorb for step in steps):
         smallest = number(sixteen_bits.SMALLEST_MASK, len(logits.x.shape))
         is_small = apply("lt", apply("abs", cast(logits.bias, FLOAT32)), smallest)
         is_unmasked = keep([is_small, *logits.masks])
-    return logits.but(guard=Guard(tests, is_unmasked, as_written))
+    # Tests of one shape make one pass.
+    joined = (
+        keep([t for t in tests if t.shape == s]) for s in dict.fromkeys(t.shape for t in tests)
+    )
+    return logits.but(guard=Guard(tuple(filter(None, joined)), is_unmasked, as_written))
+
+
+def _lined_up(term: Term, frame: Logits) -> Term:
+    """With the frame's `x`, and with no view of that, so that a gradient can be written over it."""
+    if frame.source not in term.leaves():
+        return frame.pull(term)
+    if term.is_elementwise:
+        return term.with_args(*(_lined_up(arg, frame) for arg in term.args))
+    return frame.x
 
 
 def _ways_back(node: Node, axes: Axes, terms: Terms) -> Iterator[tuple[Value, Axes, list[_Step]]]:

@@ -14,7 +14,7 @@ from jax_softmax._fuse.match.parts import Part, Reader, Rows
 from jax_softmax._fuse.match.summands import Summands, entries_of
 
 _FARTHEST = 12
-_ON_THE_WAY = ELEMENTWISE | VIEWS | {"custom_jvp_call"}
+_ON_THE_WAY = ELEMENTWISE | VIEWS | {"custom_jvp_call", "sharding_constraint"}
 
 
 def find(found: Mapping[Value, Normalised], terms: Terms, reads_sums: bool) -> list[Reader]:
