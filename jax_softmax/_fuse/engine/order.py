@@ -35,12 +35,12 @@ class CircularError(Exception):
         self.candidate = step.first if isinstance(step, Switch) else step
 
 
-def program(graph: Graph, winners: Sequence[Decision], changed: Iterable[Node]) -> list[Step]:
+def program(graph: Graph, winners: Sequence[Decision], changed: Sequence[Node]) -> list[Step]:
     """The whole program. A call stays whole unless a rewrite or a `changed` node is in it."""
     rewrites: list[Step] = [winner.candidate for winner in winners if len(winner.modes) > 1]
     rewrites += map(_switch, _overlapping([winner for winner in winners if len(winner.modes) == 1]))
     replaced = {value: rewrite for rewrite in rewrites for value in rewrite.outputs}
-    read = {value for rewrite in rewrites for value in rewrite.inputs}
+    read = {value for step in (*rewrites, *changed) for value in step.inputs}
     opened = {call for node in changed for call in (node, *node.calls)}
     for call in graph.calls:
         inside = call.outputs if call.has_rule else call.inner

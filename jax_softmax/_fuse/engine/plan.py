@@ -9,7 +9,7 @@ import jax
 
 from jax_softmax._backends import choice
 from jax_softmax._fuse.engine import order, report, selector
-from jax_softmax._fuse.ir import releases, storage
+from jax_softmax._fuse.ir import custom_calls, releases, storage
 from jax_softmax._fuse.ir.graph import SIMPLE, Graph, Node
 from jax_softmax._fuse.ir.releases import body, is_from
 from jax_softmax._fuse.model.speeds import SPEEDS
@@ -76,11 +76,15 @@ def make_plan(jaxpr: Any, around: Surroundings, known: dict[Any, Plan] | None = 
     graph = Graph(jaxpr, around.origins, around.opens_calls, around.unread)
     plan = known[key] = Plan(graph, around, [] if around.obstacle else early_slices.move(graph))
     for node in graph.nodes:
-        if bodies := _inner_plans(node, around, known):
-            plans = [inner for group in bodies.values() for inner in group]
-            plan.parts += [(node.index, inner) for inner in plans if inner.parts]
-            if node.name in _OPENED and any(inner.steps is not None for inner in plans):
-                plan.inner[node] = bodies
+        bodies = _inner_plans(node, around, known)
+        wider = custom_calls.widened(node) if any(inner.parts for inner in _all(bodies)) else None
+        if wider and _change(wider_bodies := _inner_plans(wider, around, known)):
+            node.equation, node.inputs, bodies = wider.equation, wider.inputs, wider_bodies
+        plan.parts += [(node.index, inner) for inner in _all(bodies) if inner.parts]
+        if node.name in _OPENED and _change(bodies):
+            plan.inner[node] = bodies
+    if plan.inner:
+        graph.link_live_nodes()
 
     facts = Facts(graph, around.platform, around.has_tangents)
     reasons = {
@@ -141,6 +145,14 @@ def _inner_plans(node: Node, around: Surroundings, known: dict[Any, Plan]) -> di
         )
         plans[parameter] = [make_plan(jaxpr, inner, known) for jaxpr in jaxprs]
     return plans
+
+
+def _all(bodies: dict[str, list[Plan]]) -> list[Plan]:
+    return [plan for plans in bodies.values() for plan in plans]
+
+
+def _change(bodies: dict[str, list[Plan]]) -> bool:
+    return any(plan.steps is not None for plan in _all(bodies))
 
 
 def _tells(jaxpr: Any) -> bool:

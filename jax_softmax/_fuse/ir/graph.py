@@ -137,7 +137,7 @@ class Graph:
         self.outputs = self._add(jaxpr, self.inputs, ())
         for place, value in enumerate(self.outputs):
             value.is_output |= place not in unread
-        self._link_live_nodes()
+        self.link_live_nodes()
 
     def _add(self, jaxpr: Any, inputs: Sequence[Value], calls: tuple[Node, ...]) -> list[Value]:
         scope = dict(zip(variables(jaxpr), inputs, strict=True))
@@ -210,7 +210,9 @@ class Graph:
             return Value(aval, data=data)
         return self._known.setdefault((aval, np.asarray(data).tobytes()), Value(aval, data=data))
 
-    def _link_live_nodes(self) -> None:
+    def link_live_nodes(self) -> None:
+        for value in (*self.inputs, *(v for n in self.nodes for v in (*n.inputs, *n.outputs))):
+            value.users = []
         live = []
         for node in reversed(self.nodes):
             if node.equation.effects or any(v.users or v.is_output for v in node.outputs):

@@ -107,6 +107,13 @@ class Term:
 
     def __call__(self, arrays: Mapping[Value, Any]) -> Any:
         """Computes the term from its leaves."""
+        if not isinstance(arrays, Remembering):
+            return self._computed(arrays)
+        if self not in arrays.terms:
+            arrays.terms[self] = self._computed(arrays)
+        return arrays.terms[self]
+
+    def _computed(self, arrays: Mapping[Value, Any]) -> Any:
         if self.op == "leaf":
             return jnp.asarray(arrays[self.what])
         if self.op == "number":
@@ -121,6 +128,14 @@ class Term:
         if self.op == "pick":
             return entry_of_each_row(*args, axis=self.what)
         return args[0].astype(self.dtype) if self.op == "cast" else _FUNCTIONS[self.op](*args)
+
+
+class Remembering(dict[Value, Any]):
+    """Leaves, with which each term is computed once. Its gradients then add up before any cast."""
+
+    @functools.cached_property
+    def terms(self) -> dict[Term, Any]:
+        return {}
 
 
 def leaf(value: Value) -> Term:

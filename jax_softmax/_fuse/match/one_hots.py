@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_softmax._fuse.ir.graph import Graph, Node
+from jax_softmax._fuse.ir.releases import body
 from jax_softmax._fuse.ir.terms import BOOL, Term, Terms, leaf, number
 from jax_softmax._fuse.match import indices
 
@@ -48,8 +49,7 @@ def _reachable(term: Term) -> list[Term]:
 def _replaced(term: Term, changes: Mapping[Term, Term]) -> Term:
     if term in changes or not term.is_elementwise:
         return changes.get(term, term)
-    args = tuple(_replaced(arg, changes) for arg in term.args)
-    return term if args == term.args else _simplified(term.with_args(*args))
+    return _simplified(term.with_args(*(_replaced(arg, changes) for arg in term.args)))
 
 
 def _simplified(term: Term) -> Term:
@@ -95,8 +95,11 @@ def _linear_form(call: Term) -> Term | None:
 
         return jax.jvp(function, (operands[place],), (direction,))
 
-    with node.equation.ctx.manager:
-        traced = jax.make_jaxpr(with_rule)([v.aval for v in node.inputs], node.inputs[place].aval)
+    try:
+        with node.equation.ctx.manager:
+            traced = jax.make_jaxpr(with_rule)([v.aval for v in node.inputs], like)
+    except Exception:  # The program may never call the rule, so its errors are not ours to raise.
+        return None
     (value,), (x,) = _results(Graph(node.params["call_jaxpr"]), call, place)
     (ruled_value, tangent), (ruled_x, direction) = _results(Graph(traced), call, place)
     is_zero = value.number == 0 and tangent.number == 0
@@ -126,6 +129,6 @@ def _results(graph: Graph, call: Term, place: int) -> tuple[list[Term], list[Ter
 
 
 def _is_same_call(inner: Node, outer: Node, x: Term, place: int) -> bool:
-    sources = [node.params["call_jaxpr"].debug_info.func_src_info for node in (inner, outer)]
+    sources = [body(node.params["call_jaxpr"]).debug_info.func_src_info for node in (inner, outer)]
     is_on_inputs = all(value.node is None for value in inner.inputs)
     return sources[0] == sources[1] and is_on_inputs and inner.inputs[place] is x.what

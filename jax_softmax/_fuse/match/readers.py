@@ -91,12 +91,15 @@ class _Parser:
         axis = self._axis(term, shape)
         if axis is None or axis not in axes:
             return None
+        # optax's safe loss tests its targets for 0, and its rule ignores that test.
+        source = uncast(node.inputs[0])
+        select = source.made_by("select_n")
+        is_safe = select is not None and any(call.has_rule for call in select.calls)
+        if select and is_safe and source not in self._sources:
+            term = self._terms(select.inputs[2])
         if not (parts := Summands(self._sources, shape, axis).parts(term)):
             return None
-        source = uncast(node.inputs[0]).node
-        if source and any(call.has_rule for call in source.calls):
-            # optax's safe loss gives a target of 0 its gradient all the same.
-            parts = [dataclasses.replace(part, skips_zero_targets=False) for part in parts]
+        parts = [dataclasses.replace(p, hides_nan=p.hides_nan or is_safe) for p in parts]
         summed = tuple(int(a) for a in axes if a != axis)
         return Reader(node.outputs[0], tuple(parts), shape, summed)
 

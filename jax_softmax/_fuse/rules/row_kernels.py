@@ -147,6 +147,8 @@ class RowPass:
             results["mean"] = terms.mean_log_prob
         if where is not None:
             results = self._filled(results, terms, where, labels)
+        if logits.offset is not None:
+            results["logsumexp"] += logits.offset(arrays)
         if "logit" in self.quantities:
             results["logit"] = self._logit(results, arrays, terms.log_sum)
         return (

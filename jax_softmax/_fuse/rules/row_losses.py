@@ -12,9 +12,9 @@ from jax import Array
 from jax_softmax._backends import choice
 from jax_softmax._fuse.ir import storage
 from jax_softmax._fuse.ir.graph import Value
-from jax_softmax._fuse.ir.terms import narrowest
+from jax_softmax._fuse.ir.terms import Remembering, narrowest
 from jax_softmax._fuse.match import indices, normalisers
-from jax_softmax._fuse.match.logits import Logits, candidates
+from jax_softmax._fuse.match.logits import Logits, candidates, with_offset
 from jax_softmax._fuse.match.normalisers import Distribution
 from jax_softmax._fuse.match.parts import LOG_PROB, Part, Reader, Rows
 from jax_softmax._fuse.match.readers import find as find_readers
@@ -90,7 +90,7 @@ def _propose(facts: Facts, members: Softmaxes, readers: Sequence[Reader]) -> Can
     def by(passes: Passes) -> Any:
         def rows(operands: Sequence[Any]) -> list[Array]:
             with jax.numpy_dtype_promotion("standard"), choice.in_place(is_spent):
-                return passes(dict(zip(inputs, operands, strict=True)), readers)
+                return passes(Remembering(zip(inputs, operands, strict=True)), readers)
 
         return rows
 
@@ -164,7 +164,7 @@ def ways_to_read(facts: Facts, parts: Sequence[Part]) -> dict[Rows, Logits]:
 
 def _cheapest(facts: Facts, rows: Rows, quantities: set[str]) -> Logits:
     found = list(candidates(rows.distribution, facts.terms, rows.views, rows.is_frozen, "rows"))
-    usable = found
+    usable = [with_offset(c, facts.terms) for c in found] if quantities == {"logsumexp"} else found
     if not quantities.isdisjoint(DISTRIBUTION_KERNELS):
         usable = [c for c in usable if c.cap_then_rate() and not c.bias]
         usable = [c for c in usable if not c.masks or c.fill == -math.inf]

@@ -103,6 +103,7 @@ def _qualifies(formula: Formula) -> bool:
         not others
         and len(formula.steps) < _LONGEST_FORMULA
         and all(_is_elementwise(step) for step in formula.steps)
+        and not any(call.has_rule for step in formula.steps for call in step.calls)
         and all(value.shape == shape and not value.is_output for value in inside)
         and all(set(axes) <= set(node.params["axes"]) for node in formula.sums)
         and all(jnp.issubdtype(node.outputs[0].dtype, jnp.floating) for node in formula.sums)
@@ -238,7 +239,9 @@ def _recomputing(summands: Callable[..., list[Array]], axes: Any, is_costly: boo
             terms = summands(logs, operands)
             for place in moved:
                 ones = {place: jnp.ones_like(logs[place])}
-                terms += jvp_along(lambda *logs: summands(logs, operands), logs, ones)[1]
+                slopes = jvp_along(lambda *logs: summands(logs, operands), logs, ones)[1]
+                # At a probability of 0, reverse mode may avoid a 0 * inf that this meets.
+                terms += [jnp.where(jnp.isnan(s) & (logs[place] == -jnp.inf), 0, s) for s in slopes]
             return terms
 
         totals, terms, normalisers = row_sums(with_slopes, entries, normalisers)

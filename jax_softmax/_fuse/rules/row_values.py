@@ -13,7 +13,7 @@ from jax_softmax._fuse.ir.terms import Term
 from jax_softmax._fuse.ir.views import View, per_row
 from jax_softmax._fuse.match.logits import keep
 from jax_softmax._fuse.match.parts import LOG_PROB, Part, Reader
-from jax_softmax._fuse.rules.row_kernels import RowPass
+from jax_softmax._fuse.rules.row_kernels import DISTRIBUTION_KERNELS, RowPass
 from jax_softmax._fuse.rules.rule import Arrays
 from jax_softmax._fuse.rules.tangents import with_tangent_of
 
@@ -62,12 +62,13 @@ def value(part: Part, kernel: RowPass, results: Mapping[str, Array], arrays: Arr
             leaves = {v: found if v is LOG_PROB else arrays[v] for v in part.formula.leaves()}
             found = part.formula(leaves).astype(jnp.float32)
         found = _if_label_fits(part, found, arrays) if part.labels else found
-    if part.hides_nan:
+    if part.hides_nan and part.quantity in DISTRIBUTION_KERNELS:
         found = _without_nan(part, found, kernel, arrays)
     if part.weight is not None:
         weight = part.weight(arrays).astype(jnp.float32) * coefficient
         # Only the kernel's sum may have overflowed, so a weight of 0 gives 0.
-        found = jnp.where((weight == 0) & jnp.isinf(found), 0, found) * weight
+        is_spoilt = ~jnp.isfinite(found) if part.hides_nan else jnp.isinf(found)
+        found = jnp.where((weight == 0) & is_spoilt, 0, found) * weight
     elif coefficient != 1:
         found *= coefficient
     return jnp.where(gate(arrays), found, 0) if (gate := keep(part.gates)) else found
@@ -117,6 +118,7 @@ def _all_but(axis: int, array: Array) -> tuple[int, ...]:
 def _without_nan(part: Part, found: Array, kernel: RowPass, arrays: Arrays) -> Array:
     """0 for the rows in which the code's test drops every entry. Only a NaN makes XLA look."""
     is_nan, axes, logits = jnp.isnan(found), part.rows.axes, kernel.logits
+    arrays = dict(arrays)  # Nothing that a branch computes may be remembered outside it.
 
     def has_no_targets() -> Array:
         assert part.targets is not None
