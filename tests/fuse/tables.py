@@ -15,10 +15,6 @@ def table_tests(matches, near_misses, edges=(), operands=operands):
       edges: Those that are easy to get wrong, whether they become a kernel or not.
     """
     cases = [(kernel, name) for kernel, spellings in matches.items() for name in spellings]
-    # Each takes most of a second, so a plain run takes every tenth.
-    sampled = [
-        pytest.param(*c, marks=[pytest.mark.exhaustive] * bool(n % 10)) for n, c in enumerate(cases)
-    ]
 
     class Tests:
         @pytest.mark.parametrize(("kernel", "name"), cases)
@@ -27,7 +23,7 @@ def table_tests(matches, near_misses, edges=(), operands=operands):
             assert {finding.kernel for finding in report} == {kernel}, report
 
         @pytest.mark.backends("cpu", "cuda")
-        @pytest.mark.parametrize(("kernel", "name"), sampled)
+        @pytest.mark.parametrize(("kernel", "name"), cases)
         def test_a_spelling_keeps_its_values_and_gradients(self, kernel, name, backend):
             check(on_operands(matches[kernel][name]), *operands())
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax.lax import stop_gradient
 from jax.nn import log_softmax, logsumexp, softmax
 
@@ -16,10 +17,12 @@ from fuse.spellings import (
     integer_loss,
     kl,
     log_sum,
+    normalised,
     pick,
     shifted,
 )
 from fuse.tables import table_tests
+from jax_softmax._fuse.rules import row_values
 
 
 def half_stopped_maximum(a):
@@ -32,7 +35,21 @@ def older_optax_loss(a):
     return log_sum(logits)[..., 0] - pick(logits, a.labels)
 
 
+def guarded_entropy(a, test):
+    log_p = log_softmax(jnp.where(a.mask, a.x, -jnp.inf))
+    return (jnp.where(test(log_p), log_p, 0) * jnp.exp(log_p)).sum(-1)
+
+
+def with_its_steps(a, frozen):
+    peak = a.x.max(-1, keepdims=True)
+    total = jnp.exp(a.x - frozen(peak)).sum(-1, keepdims=True)
+    return frozen(peak) + jnp.log(total), peak, total
+
+
 LOGSUMEXP = {
+    "two potentials": lambda a: logsumexp((a.column + a.vector - a.x) / a.scalar, -1),
+    "with its steps": lambda a: with_its_steps(a, lambda peak: peak),
+    "with its frozen steps": lambda a: with_its_steps(a, stop_gradient),
     "plain": lambda a: logsumexp(a.x, -1),
     "where": lambda a: logsumexp(a.x, -1, where=a.holes),
     "two axes": lambda a: logsumexp(a.x, (1, 2), keepdims=True),
@@ -85,6 +102,23 @@ CROSS_ENTROPY = {
     "infinite fill": lambda a: pick(log_softmax(jnp.where(a.holes, a.x, -jnp.inf)), a.labels),
     "cap and bias": lambda a: integer_loss(jnp.tanh(a.x / 3) * 3 / 0.7 + a.vector, a.labels),
     "with accuracy": lambda a: (integer_loss(wide(a.x), a.labels), wide(a.x).argmax(-1)),
+    "doubled": lambda a: pick(log_softmax(log_softmax(a.x / 2)), a.labels),
+    "any order": lambda a: (a.column[..., 0] - pick(a.x, a.wild) / 2) + logsumexp(a.x, -1) * 0.5,
+    "two means": lambda a: logsumexp(a.x, -1).mean() - pick(a.x, a.labels).mean(),
+    "learned smoothing": lambda a: optax.softmax_cross_entropy(
+        a.x, optax.smooth_labels(hot(a.wild), a.scalar), where=a.holes
+    ),
+    "a guarded one-hot": lambda a: jnp.where(
+        hot(a.wild) == 0, 0, hot(a.wild) * log_softmax(a.x)
+    ).sum(-1),
+    "focal": lambda a: (hot(a.wild) * a.vector * (1 - softmax(a.x)) ** 2 * log_softmax(a.x)).sum(
+        -1
+    ),
+    "a probability": lambda a: pick(softmax(a.x), a.wild),
+    "clipped probabilities": lambda a: (
+        hot(a.labels) * jnp.log(jnp.clip(normalised(softmax(a.x)), 1e-4, 1 - 1e-4))
+    ).sum(-1),
+    "clipped logits": lambda a: integer_loss(jnp.clip(a.x, -1e4, 1e4) / a.scalar, a.labels),
     "our own": lambda a: pick(jax_softmax.log_softmax(a.x), a.labels),
 }
 
@@ -100,6 +134,13 @@ ENTROPY = {
     "both": lambda a: (softmax(a.x / a.column) * log_softmax(a.x / a.column)).sum(),
     "log of softmax": lambda a: (softmax(a.x) * jnp.log(softmax(a.x))).sum(-1),
     "from logits": lambda a: logsumexp(a.x, -1) - (softmax(a.x) * a.x).sum(-1),
+    "from logits, in any order": lambda a: (
+        -(softmax(a.x) * a.x).sum(-1) - a.column[..., 0] + logsumexp(a.x, -1)
+    ),
+    "a test of p": lambda a: guarded_entropy(a, lambda log_p: jnp.exp(log_p) != 0),
+    "a test of log p": lambda a: guarded_entropy(a, jnp.isfinite),
+    "a test of the mask": lambda a: guarded_entropy(a, lambda _: a.mask),
+    "a floor": lambda a: (softmax(a.x) * jnp.maximum(log_softmax(a.x), -1e9)).sum(-1),
     "any sign": lambda a: entropy(log_softmax(a.x * (a.column - 1))),
     "softcap": lambda a: entropy(log_softmax(jnp.tanh(a.x / 3) * 3 / a.scalar)),
     "where": lambda a: jnp.sum(
@@ -149,6 +190,9 @@ EDGES = {
     "the entropy of an empty row": lambda a: (
         logsumexp(a.x, -1, where=a.holes) - (softmax(a.x, where=a.holes) * a.x).sum(-1)
     ),
+    "a floor that cuts": lambda a: (softmax(a.x) * jnp.maximum(log_softmax(a.x), -4)).sum(-1),
+    "a test that cuts": lambda a: guarded_entropy(a, lambda log_p: log_p > -4),
+    "unlike factors": lambda a: logsumexp(a.x, -1) - 2 * (softmax(a.x) * a.x).sum(-1),
     "a reader with no result": printed_mean_logit,
 }
 
@@ -156,6 +200,8 @@ NEAR_MISSES = {
     "a sum that may overflow": lambda a: log_sum(a.x),
     "weights in logsumexp": lambda a: logsumexp(a.x, -1, b=a.targets),
     "broadcast logits": lambda a: logsumexp(a.column + a.vector, -1),
+    "a clip that cuts": lambda a: integer_loss(jnp.clip(a.x, -3, 3), a.labels),
+    "a log_softmax along another axis": lambda a: logsumexp(log_softmax(a.x, 1) * a.vector, -1),
     "rows out of order": lambda a: log_softmax(a.x[0])[jnp.arange(LENGTH)[::-1], a.labels[0]],
     "a gather across rows": lambda a: pick(log_softmax(a.x, 1), a.labels),
     "a sum across rows": lambda a: (a.targets * log_softmax(a.x)).sum(1),
@@ -169,3 +215,11 @@ def test_targets_on_masked_classes_still_count():
         return (a.targets * jax.nn.log_softmax(jax.numpy.where(a.mask, a.x, -1e4))).sum(-1)
 
     assert "soft_targets" not in check(on_operands(loss), *operands(), uses_kernels=None)
+
+
+def test_the_tables_see_an_error_in_a_single_spelling(monkeypatch):
+    monkeypatch.setattr(row_values, "_if_label_fits", lambda part, found, arrays: found)
+    test = TestSpellings().test_a_spelling_keeps_its_values_and_gradients
+    test("cross_entropy", "optax", "cpu")
+    with pytest.raises(AssertionError):
+        test("cross_entropy", "gather", "cpu")
