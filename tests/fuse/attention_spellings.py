@@ -180,6 +180,12 @@ MATCHES = {
         lambda a: jax.vmap(one_head, (None, 0, 0))(a.q[0, :, 0], a.k[:, :, 0], a.v[:, :, 0]),
         "causal",
     ),
+    "vmap over a group": (
+        lambda a: jax.vmap(
+            lambda q: einsum("bhts,bshe->bthe", softmax(einsum("bthd,bshd->bhts", q, a.k)), a.v), 3
+        )(a.q.reshape(B, T, K, G, D)),
+        "",
+    ),
     "two axes of tokens": (pictures, ""),
     "an odd depth": (
         lambda a: one_head(a.q[0, :, 0, :5], a.k[0, :, 0, :5], a.v[0, :, 0, :3]),
@@ -216,6 +222,10 @@ MATCHES = {
     ),
     "a bias after -inf": (
         between(lambda a, x: where(causal(), x, -jnp.inf) + a.bias),
+        "repeat bias causal",
+    ),
+    "a bias after a causal fill": (
+        between(lambda a, x: where(causal(), wide(x), -1e9) + a.bias),
         "repeat bias causal",
     ),
     "a chain of masks": (
@@ -264,6 +274,10 @@ MATCHES = {
         between(after=lambda a, w: where(a.kept, 2, 0).astype(w.dtype) * w),
         "repeat dropout",
     ),
+    "factors by einsum": (
+        between(*[lambda a, x: einsum("bhts,h->bhts", x, a.sink)] * 2),
+        "repeat scale",
+    ),
     "a factor for each head": (between(after=lambda a, w: w * a.sink[:, None, None]), "repeat"),
 }
 
@@ -286,7 +300,15 @@ ABSORBING = {
     ),
     "an added mask under a fill": (
         between(lambda a, x: where(causal(), added(a.padding, wide(x), -1e9), -1e30)),
-        "repeat bias causal",
+        "repeat mask",
+    ),
+    "a mask added to a fill": (
+        between(lambda a, x: added(a.padding, where(causal(), x, jnp.finfo(x.dtype).min))),
+        "repeat mask",
+    ),
+    "an added mask and a bias that holds one": (
+        between(lambda a, x: added(a.padding, x + where(causal(), a.bias, -1e9), -1e9)),
+        "repeat bias",
     ),
     "an added mask and a bias": (
         between(lambda a, x: x + added(a.holes, a.bias)),

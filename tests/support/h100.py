@@ -4,8 +4,13 @@ XLA tunes nothing in such a compilation, so the result shows fusions and memory,
 """
 
 import functools
+import json
+import os
+import subprocess
+import sys
 
 import jax
+import pytest
 from jax.experimental import topologies
 
 from jax_softmax._backends import extension
@@ -55,3 +60,14 @@ def compile_for_h100(function, *operands, **jit_options):
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
     return jax.jit(function, **jit_options).lower(*jax.tree.map(placed, operands)).compile()
+
+
+def printed_by(module, *arguments):
+    """The JSON that a module prints last. The plugin must be set up before JAX starts."""
+    pytest.importorskip("jax_cuda13_plugin", reason="compiling for an H100 needs the CUDA plugin")
+    settings = {"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1", "JAX_PLATFORMS": "cpu"}
+    settings["PYTHONPATH"] = os.pathsep.join([*filter(None, sys.path)])
+    command = [sys.executable, "-m", module, *arguments]
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])

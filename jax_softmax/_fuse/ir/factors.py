@@ -7,7 +7,7 @@ factors once a reshape has merged them, and a reshape that cuts through a factor
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 
@@ -79,7 +79,7 @@ def regrouping(source: Layout, target: Layout, is_full: bool = False) -> list[Vi
     axes = [axis if is_full or set(axis) & set(own) else () for axis in map(finest, target)]
     wanted = finest(*axes)
     order = tuple(own.index(factor) for factor in wanted if factor in own)
-    shape, views = tuple(map(extent, source)), []
+    shape, views = tuple(map(extent, source)), list[View]()
 
     def then(kind: str, sizes: Iterable[int], numbers: tuple[int, ...] = ()) -> None:
         views.append(View(kind, views[-1].after if views else shape, tuple(sizes), numbers))
@@ -101,11 +101,14 @@ def rearranged(array: jax.Array, source: Layout, target: Layout) -> jax.Array:
     return array
 
 
-def varying(term: Term, layout: Layout) -> set[Factor]:
-    """The factors that a term depends on. It may be broadcast along others that share its axes."""
+def pieces(term: Term, layout: Layout) -> Iterator[tuple[Term, Layout]]:
+    """The arrays that a term is computed from, each with only the factors that it varies along."""
     layout = restricted(layout, term.shape)
     inner = _operands(term, layout)
-    return set().union(*(varying(*operand) for operand in inner)) if inner else set(finest(*layout))
+    if not inner:
+        yield term, layout
+    for operand in inner:
+        yield from pieces(*operand)
 
 
 def regrouped(term: Term, layout: Layout, target: Layout) -> Term:

@@ -103,6 +103,12 @@ def unstopped(value: Value) -> tuple[Value, bool]:
     return value, is_stopped
 
 
+def _untransposed(value: Value) -> Value:
+    while node := value.made_by("transpose"):
+        value = node.inputs[0]
+    return value
+
+
 def _unbroadcast(value: Value, like: Value) -> tuple[Value, tuple[int, ...]]:
     """An operand of an elementwise step on `like`, and its shape before it was broadcast."""
     node = value.made_by("broadcast_in_dim")
@@ -278,8 +284,8 @@ class _Matcher:
 
     def _distribution(self, exponent: Value, axes: Axes, mask: Value | None) -> Distribution:
         """Drops shifts by the maximum, and an earlier log_softmax. They change no probability."""
-        while shift := self._shift(exponent, axes, mask):
-            exponent = shift[0]
+        while logits := self._unshifted(exponent, axes, mask):
+            exponent = logits
         kept = self._kept(exponent, axes, mask)
         earlier = self.found.get(kept.logits)
         if earlier and earlier.function == "log_softmax" and mask is None:
@@ -311,6 +317,21 @@ class _Matcher:
             return None
         reduced = self._kept(reduction.inputs[0], axes, mask)
         return (logits, peak) if reduced == self._kept(logits, axes, mask) else None
+
+    def _unshifted(self, value: Value, axes: Axes, mask: Value | None) -> Value | None:
+        """Like `_shift`, and through the transposes that `vmap` puts after the maximum."""
+        if shift := self._shift(value, axes, mask):
+            return shift[0]
+        sub = uncast(value).made_by("sub")
+        if sub is None or (sub.inputs[0].shape, sub.inputs[1].shape) != (
+            value.shape,
+            per_row(value.shape, axes),
+        ):
+            return None
+        logits, peak = _untransposed(sub.inputs[0]), _untransposed(unstopped(sub.inputs[1])[0])
+        reduction = self._behind_guards(unstopped(peak)[0]).made_by("reduce_max")
+        is_moved = reduction and logits is not sub.inputs[0] and reduction.inputs[0] is logits
+        return sub.inputs[0] if is_moved else None
 
     def _behind_guards(self, peak: Value) -> Value:
         """Looks through `initial=-inf`, and through the swap of an infinite maximum for 0."""

@@ -3,9 +3,6 @@
 import cProfile
 import functools
 import json
-import os
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +15,7 @@ from fuse.compare import assert_alike, kernels_in
 from jax_softmax._fuse.engine.plan import Surroundings, make_plan
 from jax_softmax._fuse.model import cost
 from support import random_values
-from support.h100 import compile_for_h100
+from support.h100 import compile_for_h100, printed_by
 
 fuse = functools.partial(jax_softmax.fuse, platform="gpu")
 
@@ -138,18 +135,12 @@ def test_planning_grows_linearly_with_the_layers():
 
 
 def test_no_needless_temporary_appears_on_an_h100():
-    pytest.importorskip("jax_cuda13_plugin", reason="compiling for an H100 needs the CUDA plugin")
-    settings = {"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1", "JAX_PLATFORMS": "cpu"}
-    settings["PYTHONPATH"] = os.pathsep.join([*filter(None, sys.path)])
-    command = [sys.executable, "-m", "fuse.programs.test_on_a_gpu"]
-    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    for name, megabytes in json.loads(done.stdout.splitlines()[-1]).items():
+    for name, megabytes in printed_by(__name__).items():
         count, size = TEMPORARIES[name]
         assert megabytes < (count + 0.05) * size, name
 
 
-if __name__ == "__main__":  # The plugin must be set up before JAX starts.
+if __name__ == "__main__":
     programs = {n: compile_for_h100(PIPELINES[n].step(fuse), *operands_of(n)) for n in TEMPORARIES}
     sizes = {n: p.memory_analysis().temp_size_in_bytes / 2**20 for n, p in programs.items()}
     print(json.dumps(sizes))

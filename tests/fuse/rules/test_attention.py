@@ -2,17 +2,33 @@
 
 import re
 
+import jax
+import jax.numpy as jnp
 import pytest
+from jax.ad_checkpoint import checkpoint_name, print_saved_residuals
 
 from fuse.attention_checks import at_any_size, attention_calls, check_attention, for_a_gpu
-from fuse.attention_spellings import ABSORBING, MATCHES, NEAR_MISSES, operands
+from fuse.attention_spellings import (
+    ABSORBING,
+    MATCHES,
+    NEAR_MISSES,
+    B,
+    D,
+    E,
+    H,
+    K,
+    S,
+    T,
+    between,
+    operands,
+)
 from fuse.compare import on_operands
 
 __all__ = ["at_any_size"]
 TAKEN = MATCHES | ABSORBING
-# Each takes a second, so a plain run takes every fourth.
+# Each takes a second, so a plain run takes every sixth.
 SAMPLED = [
-    pytest.param(n, marks=[pytest.mark.exhaustive] * bool(i % 4)) for i, n in enumerate(TAKEN)
+    pytest.param(n, marks=[pytest.mark.exhaustive] * bool(i % 6)) for i, n in enumerate(TAKEN)
 ]
 
 
@@ -38,3 +54,51 @@ def test_a_near_miss_is_left_with_its_reason(name, at_any_size):
     assert not attention_calls(fused, *operands())
     report = str(fused.explain(*operands()))
     assert reason is None or re.search(reason, report), report
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [
+        ("plain", {"query": (B, T, H, D), "key": (B, S, K, D)}),
+        ("heads in the batch", {"key": (B, S, K, D), "where": (B, 1, T, S)}),
+        ("grouped by a reshape", {"query": (B, T, H, D), "where": (B, 1, T, S)}),
+        ("one key head", {"key": (B, S, 1, D), "where": (B, 1, T, S)}),
+        ("vmap with shared keys", {"key": (S, 1, D), "where": None}),
+        ("a chain of masks", {"where": (B, 1, 1, S)}),
+        ("decoding", {"query": (B, 1, H, D), "lengths": (B,), "where": None}),
+        ("decoding with the heads first", {"key": (B, K, S, 1, D)}),
+        ("an added mask and a bias", {"bias": (1, H, T, S), "where": (B, 1, T, S)}),
+        ("dropout by a product", {"dropout_mask": (1, 1, T, S)}),
+    ],
+)
+def test_no_operand_is_repeated_or_expanded(name, shapes, at_any_size):
+    (call,) = attention_calls(for_a_gpu(on_operands(TAKEN[name][0])), *operands("bfloat16"))
+    assert {operand: call.get(operand) for operand in shapes} == shapes
+
+
+def test_a_refusal_names_the_line_at_fault(at_any_size):
+    def clipped(a, scores):
+        return jax.lax.min(scores, jnp.ones((), scores.dtype))
+
+    report = for_a_gpu(on_operands(between(clipped))).explain(*operands())
+    assert f"test_attention.py:{clipped.__code__.co_firstlineno + 1}" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "is_taken"),
+    [(8, 1024, 1024, True), (32, 1, 8192, True), (4096, 16, 16, False), (512, 72, 72, False)],
+)
+def test_short_sequences_stay_with_xla(batch, queries, keys, is_taken):
+    q, k = (jax.ShapeDtypeStruct((batch, n, 8, 64), jnp.bfloat16) for n in (queries, keys))
+    report = for_a_gpu(jax.nn.dot_product_attention).explain(q, k, k)
+    assert any(finding.kernel == "attention" for finding in report) == is_taken, report
+
+
+def test_a_remat_policy_still_decides_what_is_saved(at_any_size, capsys):
+    def layer(floats, fixed):
+        return jnp.sin(checkpoint_name(on_operands(between())(floats, fixed), "mixed")).sum()
+
+    policy = jax.checkpoint_policies.save_only_these_names("mixed")
+    print_saved_residuals(for_a_gpu(jax.checkpoint(layer, policy=policy)), *operands())
+    saved = [line for line in capsys.readouterr().out.splitlines() if "argument" not in line]
+    assert [line.split()[0] for line in saved] == [f"f16[{B},{T},{H},{E}]"]

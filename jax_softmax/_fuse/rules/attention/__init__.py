@@ -14,9 +14,11 @@ import math
 from collections.abc import Iterator
 
 from jax_softmax._backends.attention.plan import DEPTH_STEP
+from jax_softmax._fuse.ir import storage
 from jax_softmax._fuse.ir.factors import extent, finest
 from jax_softmax._fuse.match import normalisers
 from jax_softmax._fuse.rules.attention import call, cost
+from jax_softmax._fuse.rules.attention.masks import joint_shape
 from jax_softmax._fuse.rules.attention.match import Attention, Matcher, Softmax
 from jax_softmax._fuse.rules.facts import Facts, Subject
 from jax_softmax._fuse.rules.rule import Candidate, Refusal, Verdict, attempt
@@ -79,8 +81,8 @@ def _operand_entries(attention: Attention) -> int:
 def _problem(attention: Attention) -> cost.Problem:
     roles, masks = attention.roles, attention.masks
     depths = extent(roles.depth), extent(roles.value_depth)
-    dropout = [term.shape for term in attention.dropout]
-    shapes = masks.where_shape, dropout and tuple(map(max, zip(*dropout, strict=True)))
+    shapes = masks.where_shape, joint_shape(attention.dropout)
+    bias, bias_shape = masks.bias, masks.bias_shape
     return cost.Problem(
         batch=extent(finest(*roles.batch)),
         queries=extent(roles.queries),
@@ -92,9 +94,12 @@ def _problem(attention: Attention) -> cost.Problem:
         is_repeated=attention.key.is_repeated,
         is_copied=attention.key.factors != finest(*roles.of_key)
         or any(d % DEPTH_STEP for d in depths),
+        has_softcap=bool(attention.softcap),
+        has_dropout=bool(attention.dropout),
         band=masks.band,
         mask_entries=[math.prod(shape) for shape in shapes if shape],
-        bias=masks.bias,
+        bias_bytes=math.prod(bias_shape or [0]) * (bias.dtype.itemsize if bias else 2),
+        is_bias_stored=bias is not None and storage.is_free(bias) and not masks.ranks,
     )
 
 

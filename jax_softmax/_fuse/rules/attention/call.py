@@ -51,8 +51,7 @@ def results(found: Attention, arrays: Arrays, total: Value | None) -> list[jax.A
     if "scale" not in operands:
         constant = found.scale and found.scale.number
         settings["scale"] = 1.0 if constant is None else constant
-    is_added = found.masks.is_added and found.masks.fills is None
-    function: Any = attention_with_added_mask if is_added else attention
+    function: Any = attention_with_added_mask if found.masks.is_added else attention
     output = function(**operands, **settings, softcap=found.softcap)
 
     def as_written(array: jax.Array, factor: jax.Array | None) -> dict[str, jax.Array]:
@@ -74,7 +73,7 @@ def _operands(found: Attention, arrays: Arrays) -> dict[str, jax.Array]:
             (found.value, roles.of_value),
         )
     )
-    operands = {"key": key, "value": value, "dropout_mask": dropout and dropout(arrays)}
+    operands = {"key": key, "value": value, "dropout_mask": dropout(arrays) if dropout else None}
     if scale and scale.size > 1:
         query = (query * scale(arrays).astype(jnp.float32).swapaxes(-2, -3)).astype(query.dtype)
     elif scale and scale.number is None:
@@ -83,7 +82,7 @@ def _operands(found: Attention, arrays: Arrays) -> dict[str, jax.Array]:
         operands["sink"] = found.sink(arrays)[..., 0, 0]
     if found.factor:
         operands["factor"] = found.factor(arrays).astype(jnp.float32).swapaxes(-2, -3)
-    operands |= found.masks.operands(arrays, query)
+    operands |= found.masks.operands(arrays, query.dtype) | {"query": query}
     return {name: array for name, array in operands.items() if array is not None}
 
 

@@ -4,26 +4,23 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax_softmax._fuse.ir import storage
-from jax_softmax._fuse.ir.terms import Term
 from jax_softmax._fuse.match.indices import Band
 from jax_softmax._fuse.model.cost import ByMode, Cost, Estimate, both
 from jax_softmax._fuse.model.speeds import Speeds
 
-_MEGABYTE = 2**20
-
 # XLA, in passes over the scores. It writes and reads them and the weights, and their gradients.
-_XLA_PASSES = ByMode(4, 14)
+_XLA_PASSES, _XLA_DROPOUT_PASSES = ByMode(4.5, 17), ByMode(1, 3)
 _XLA_PRODUCTS, _XLA_OTHER_LAUNCHES = ByMode(2, 6), ByMode(2, 5)
 # Its passes over the keys and values when it can read them in place, and when it copies them.
 _XLA_READ, _XLA_COPY = 1.2, 3
 
-# Ours, as times over that of plain products of the same size.
-_SLOWDOWN = ByMode(1.8, 1.8 + 2.5 * 2.4)
-_SLOWDOWN_WITH_BIAS = 1.4
-_TILE = 128
-_FEW_QUERIES = 64  # Up to this many, of all the heads in a group, share one pass over the keys.
-_LAUNCH, _DECODING_LAUNCH = 18 * _MEGABYTE, 26 * _MEGABYTE
+# Ours, in microseconds of one of an H200's multiprocessors.
+_MULTIPROCESSORS, _BYTES_A_MICROSECOND = 132, 4.4e6
+_TILE = 128  # A block takes this many queries of one head, and as many keys at a time.
+_TILE_TIMES = {64: (1.4, 3.8), 128: (1.8, 5.7), 256: (3.6, 11.4)}  # Forward and back, by depth.
+_BLOCK_TIME, _DECODING_LAUNCH = 5.0, 8.0
+_BIAS_SLOWDOWN, _SOFTCAP_OR_DROPOUT_SLOWDOWN = 1.5, 2
+_FEW_QUERIES = 64  # Up to this many, a block takes those of all the heads in a group.
 
 
 class Problem(NamedTuple):
@@ -36,9 +33,12 @@ class Problem(NamedTuple):
     score_bytes: int  # Of one score as the code stores it.
     is_repeated: bool  # Whether the code repeats its keys for each head.
     is_copied: bool  # Whether we must copy them, to pad or to transpose them.
+    has_softcap: bool
+    has_dropout: bool
     band: Band | None
     mask_entries: Sequence[int]
-    bias: Term | None
+    bias_bytes: int
+    is_bias_stored: bool
 
 
 def estimate(problem: Problem, speeds: Speeds) -> Estimate:
@@ -58,7 +58,8 @@ def _stock(problem: Problem, rows: int, of_queries: int, of_keys: int, speeds: S
     # A product takes one batch axis, so XLA transposes `[batch, keys, heads, depth]`.
     is_copied = problem.is_repeated or min(problem.batch, problem.key_heads) > 1
     operands = of_queries + of_keys * (_XLA_COPY if is_copied else _XLA_READ)
-    moved = _XLA_PASSES * (entries * (1 + problem.score_bytes / 2)) + ByMode(1, 3) * operands
+    passes = _XLA_PASSES + _XLA_DROPOUT_PASSES * problem.has_dropout
+    moved = passes * (entries * (1 + problem.score_bytes / 2)) + ByMode(1, 3) * operands
     launching = _XLA_PRODUCTS * speeds.launch + _XLA_OTHER_LAUNCHES * speeds.xla_launch
     flops = ByMode(1, 3) * (2 * entries * sum(problem.depths))
     memory = ByMode(1, 2) * (entries * (2 + problem.score_bytes)) + both(of_keys * is_copied)
@@ -66,30 +67,42 @@ def _stock(problem: Problem, rows: int, of_queries: int, of_keys: int, speeds: S
 
 
 def _ours(problem: Problem, rows: int, of_queries: int, of_keys: int, speeds: Speeds) -> Cost:
-    is_decoding = problem.queries <= _FEW_QUERIES
-    depth = max(64, 2 ** math.ceil(math.log2(max(problem.depths))))
-    tiles = problem.batch * problem.heads * _tiles(problem)
-    flops = _SLOWDOWN * (
-        4 * tiles * _TILE**2 * depth * (_SLOWDOWN_WITH_BIAS if problem.bias else 1)
-    )
-    if is_decoding:
-        passes = math.ceil(problem.queries * problem.heads / problem.key_heads / _FEW_QUERIES)
-        entries = problem.batch * problem.key_heads * passes * _FEW_QUERIES * problem.keys
-        flops = ByMode(4 * entries * depth * _SLOWDOWN.forward, flops.training)
+    forward, backward = (time * _BYTES_A_MICROSECOND for time in _kernel_times(problem))
+    # Arithmetic and reading overlap.
+    operands = of_queries + of_keys + problem.bias_bytes
+    forward, backward = max(forward, operands), max(backward, 3 * operands + 2 * problem.bias_bytes)
+    if problem.queries <= _FEW_QUERIES:
+        forward += _DECODING_LAUNCH * _BYTES_A_MICROSECOND
 
-    # The arithmetic hides the reading of the operands, if it takes longer.
-    reading = ByMode(1, 4) * (of_queries + of_keys)
-    hidden = flops * (1 / speeds.flops_a_byte)
-    moved = ByMode(*(max(reading[mode] - hidden[mode], 0) for mode in ("forward", "training")))
-    launching = ByMode(_DECODING_LAUNCH if is_decoding else _LAUNCH, 4 * _LAUNCH)
-    preparing = sum(2 * entries + _LAUNCH for entries in problem.mask_entries)
-    preparing += 2 * of_keys * problem.is_copied
-    memory = both(sum(problem.mask_entries) * 9 / 8 + of_keys * problem.is_copied)
-    if bias := problem.bias:
-        written = 0 if storage.is_free(bias) else bias.bytes
-        moved += both(2 * written) + ByMode(1, 5) * bias.bytes
-        memory += both(written)
-    return Cost(moved + launching + both(preparing), flops, memory + ByMode(0, 12 * rows))
+    written = of_keys * problem.is_copied + problem.bias_bytes * (not problem.is_bias_stored)
+    packing = sum(3 * entries + speeds.xla_launch for entries in problem.mask_entries)
+    memory = both(written + sum(problem.mask_entries) * 9 / 8) + ByMode(0, 12 * rows)
+    return Cost(ByMode(forward, forward + backward) + both(2 * written + packing), memory=memory)
+
+
+def _kernel_times(problem: Problem) -> tuple[float, float]:
+    """Forward and backward."""
+    slowdown = _BIAS_SLOWDOWN if problem.bias_bytes else 1
+    slowdown *= _SOFTCAP_OR_DROPOUT_SLOWDOWN if problem.has_softcap or problem.has_dropout else 1
+    depth = min(size for size in _TILE_TIMES if size >= max(problem.depths))
+    forward_tile, backward_tile = (time * slowdown for time in _TILE_TIMES[depth])
+
+    heads = problem.batch * problem.heads
+    tiles = heads * _tiles(problem)
+    blocks, key_blocks = (heads * math.ceil(n / _TILE) for n in (problem.queries, problem.keys))
+    backward = sum(
+        (tiles * backward_tile / 2 + count * _BLOCK_TIME) / min(count, _MULTIPROCESSORS)
+        for count in (blocks, key_blocks)
+    )
+    # With too few blocks, the forward pass also cuts the keys.
+    if problem.queries > _FEW_QUERIES:
+        starting = max(blocks, _MULTIPROCESSORS) * _BLOCK_TIME
+        return (tiles * forward_tile + starting) / _MULTIPROCESSORS, backward
+    group = problem.queries * problem.heads // problem.key_heads
+    blocks = problem.batch * problem.key_heads * math.ceil(group / _FEW_QUERIES)
+    work = blocks * math.ceil(problem.keys / _TILE) * forward_tile * _FEW_QUERIES / _TILE
+    starting = max(blocks - _MULTIPROCESSORS, 0) * _BLOCK_TIME / 2  # Two share a multiprocessor.
+    return (work + starting) / _MULTIPROCESSORS, backward
 
 
 def _tiles(problem: Problem) -> int:

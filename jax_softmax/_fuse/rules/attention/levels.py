@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping
 import jax.numpy as jnp
 import numpy as np
 
-from jax_softmax._fuse.ir.terms import BOOL, Term, apply, number
+from jax_softmax._fuse.ir.terms import BOOL, Term, apply, cast, narrowest, number
 from jax_softmax._fuse.match import indices
 
 _MOST_LEVELS = 8
 # A sum that is rounded to a multiple of this keeps nothing of an ordinary score.
 _COARSE = 32
 # Of two logits this far apart, the lower has no weight, whatever scores are added to them.
-GAP = 2.0**12
+_GAP = 2.0**12
 
 _ARITHMETIC = {
     **dict.fromkeys(("cast", "view", "settled", "stop_gradient"), np.positive),
@@ -57,31 +57,40 @@ def levels(term: Term, assumed: Mapping[Term, bool] | None = None) -> set[float]
     return found if len(found) <= _MOST_LEVELS and not any(map(math.isnan, found)) else None
 
 
-def is_mask(term: Term, dtype: np.dtype) -> bool:
+def masks_and_biases(addend: Term, dtype: np.dtype) -> tuple[list[Term], list[Term]]:
+    """Takes apart what is added to scores in that dtype, if there is a mask in it."""
+    parts = list(_addends(addend))
+    masks = [part for part in parts if _is_mask(part, dtype)]
+    biases = [part for part in parts if part not in masks] if masks else [narrowest(addend)]
+    return [cast(mask, dtype) for mask in masks], [bias for bias in biases if bias.number != 0]
+
+
+def _addends(term: Term) -> Iterator[Term]:
+    term = narrowest(term)
+    if term.op == "add":
+        for arg in term.args:
+            yield from _addends(arg)
+    else:
+        yield term
+
+
+def _is_mask(term: Term, dtype: np.dtype) -> bool:
     """Whether the term, added to scores in that dtype, leaves each as it is or absorbs it."""
     found = levels(term) or set()
     return 0 in found and len(found) > 1 and max(found - {0}) <= absorbing(dtype)
 
 
 def are_far_apart(found: set[float]) -> bool:
-    return all(high - low >= GAP for low, high in itertools.pairwise(sorted(found)))
+    return all(high - low >= _GAP for low, high in itertools.pairwise(sorted(found)))
 
 
-def addends(term: Term) -> Iterator[Term]:
-    if term.op == "add":
-        for arg in term.args:
-            yield from addends(arg)
-    else:
-        yield term
-
-
-def conditions_for_zero(mask: Term) -> tuple[Term, ...]:
-    """Boolean terms that all hold exactly where an additive mask is 0."""
-    for flag, wanted in itertools.product(set(_flags(mask)), (True, False)):
-        kept, dropped = (levels(mask, {flag: case}) for case in (wanted, not wanted))
-        if kept == {0} and dropped and 0 not in dropped:
-            return tuple(indices.conditions(flag, wanted))
-    return (apply("eq", mask, number(0, len(mask.shape), mask.dtype)),)
+def conditions(term: Term, is_zero: bool = True) -> tuple[Term, ...]:
+    """Boolean terms that all hold exactly where the term is 0, or where it is not."""
+    for flag, wanted in itertools.product(dict.fromkeys(_flags(term)), (True, False)):
+        zero, other = (levels(term, {flag: case}) for case in (wanted, not wanted))
+        if zero == {0} and other and 0 not in other:
+            return tuple(indices.conditions(flag, wanted == is_zero))
+    return (apply("eq" if is_zero else "ne", term, number(0, len(term.shape), term.dtype)),)
 
 
 def _flags(term: Term) -> Iterator[Term]:
@@ -97,3 +106,9 @@ def holds_a_flag(term: Term) -> bool:
     if len(levels(term) or ()) > 1:
         return True
     return term.op in ("add", "mul", "div", "cast") and any(map(holds_a_flag, term.args))
+
+
+def holds_a_fill(term: Term) -> bool:
+    """Whether a number in the term is as low as only a mask's would be."""
+    is_low = term.number is not None and term.number <= -_GAP
+    return is_low or any(map(holds_a_fill, term.args))

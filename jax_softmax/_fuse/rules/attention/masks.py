@@ -6,10 +6,9 @@ scores still have a gradient if the fill was added to them and did not replace t
 """
 
 import dataclasses
-import functools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -17,12 +16,33 @@ from jax_softmax._fuse.ir.terms import FLOAT32, INT32, Term, apply, cast, number
 from jax_softmax._fuse.match import indices, sixteen_bits
 from jax_softmax._fuse.match.logits import keep
 from jax_softmax._fuse.rules.attention import levels
-from jax_softmax._fuse.rules.attention.scores import Scores, Select
+from jax_softmax._fuse.rules.attention.scores import Scores
 from jax_softmax._fuse.rules.rule import Arrays, Refusal
 
 # Absorbs any score in float32, and is a number in bfloat16 too.
 _LOWEST = -(2.0**100)
 _FAR = levels.absorbing(FLOAT32)
+_BELOW_ANY_SCORE = -(2.0**20)
+
+_LATE = "a bias is added to the finite fill of a mask"
+_ADD_EARLIER = "add it before the mask, or fill with -inf"
+
+
+class Ranks(NamedTuple):
+    """For masks that no one `fill` stands for."""
+
+    fills: Term  # Of each key, or 0 if it is kept.
+    keeps_nan: bool  # Of a row whose fills are all -inf.
+
+    def where_and_bias(self, arrays: Arrays, is_live: Any) -> tuple[Any, Any]:
+        """In an empty row the kernel's fill stands for keys that are not live, and a bias ties."""
+        fills = self.fills(arrays)
+        highest = fills.max(-1, keepdims=True)
+        has_weight = fills == highest
+        if self.keeps_nan:
+            has_weight &= fills > -jnp.inf
+        bias = jnp.where(highest < 0, jnp.where(has_weight, _LOWEST, -jnp.inf), 0)
+        return jnp.where(highest < 0, is_live | ~has_weight, has_weight), bias
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,20 +54,25 @@ class Masks:
     band: indices.Band | None = None
     lengths: Term | None = None
     fill: float | None = None
-    # In place of the conditions, where fills differ: each key's fill, or 0 if it is kept.
-    fills: Term | None = None
+    ranks: Ranks | None = None
     is_added: bool = False
     reads_bias: bool = False  # Whether to skip the keys that the bias seems to mask.
 
     @property
     def terms(self) -> list[Term]:
-        return list(filter(None, (self.bias, *self.conditions, self.lengths, self.fills)))
+        return list(filter(None, (self.bias, *self.conditions, self.lengths, self._fills)))
+
+    @property
+    def _fills(self) -> Term | None:
+        return self.ranks.fills if self.ranks else None
+
+    @property
+    def bias_shape(self) -> tuple[int, ...] | None:
+        return joint_shape([self.bias, self._fills])
 
     @property
     def where_shape(self) -> tuple[int, ...] | None:
-        parts = [*self.conditions, self.fills, self.bias if self.reads_bias else None]
-        shapes = [part.shape for part in parts if part]
-        return jnp.broadcast_shapes(*shapes) if shapes else None
+        return joint_shape([*self.conditions, self._fills, self.bias if self.reads_bias else None])
 
     @property
     def names(self) -> Iterator[str]:
@@ -57,7 +82,7 @@ class Masks:
             yield "causal" if self.band[1:] == (None, 0) else "window"
         if self.lengths:
             yield "lengths"
-        if self.conditions or self.fills:
+        if self.conditions or self.ranks:
             yield "mask"
 
     def settings(self, queries: int, keys: int) -> dict[str, Any]:
@@ -69,23 +94,22 @@ class Masks:
         band = {"causal": True} if (left, right) == (far, 0) else {"window": (left, right)}
         return {"fill": self.fill, "query_offset": 0, **band}
 
-    def operands(self, arrays: Arrays, query: Any) -> dict[str, Any]:
-        """The arguments that are arrays. They include the query, which a mask may change."""
-        joint = keep(self.conditions)
-        where, bias, lengths = (t and t(arrays) for t in (joint, self.bias, self.lengths))
-        if self.fills is not None:
-            fills = self.fills(arrays)
-            highest = fills.max(-1, keepdims=True)
-            where, is_empty = (fills == highest) & (fills > -jnp.inf), highest < 0
-            if self.is_added:
-                absorbing = jnp.where(is_empty, jnp.float32(_LOWEST), 0)
-                bias = absorbing if bias is None else bias + absorbing
-            else:
-                query = jnp.where(is_empty.swapaxes(-2, -3), jnp.zeros((), query.dtype), query)
+    def operands(self, arrays: Arrays, dtype: Any) -> dict[str, Any]:
+        """The arguments that are arrays, for queries of that dtype."""
+        where, bias = (t(arrays) if t else None for t in (keep(self.conditions), self.bias))
+        if self.ranks:
+            where, ties = self.ranks.where_and_bias(arrays, True if where is None else where)
+            ties = ties.astype(jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32)
+            bias = ties if bias is None else bias + ties
         elif self.reads_bias:
             where = _with_weight(bias, where)
-        lengths = None if lengths is None else lengths[..., 0, 0, 0]
-        return {"query": query, "where": where, "bias": bias, "lengths": lengths}
+        lengths = self.lengths(arrays)[..., 0, 0, 0] if self.lengths else None
+        return {"where": where, "bias": bias, "lengths": lengths}
+
+
+def joint_shape(terms: Sequence[Term | None]) -> tuple[int, ...] | None:
+    shapes = [term.shape for term in terms if term]
+    return jnp.broadcast_shapes(*shapes) if shapes else None
 
 
 def _with_weight(bias: Any, where: Any) -> Any:
@@ -99,72 +123,78 @@ def settle(
     scores: Scores, dropout: tuple[Term, ...], has_sink: bool, shape: tuple[int, ...]
 ) -> tuple[Masks, tuple[Term, ...]]:
     """The masks, and those of the conditions on the weights that they do not already imply."""
-    bias, added, selects = _sorted_out(scores, has_sink)
-    fills = {select.fill for select in selects}
-    conditions = tuple(dict.fromkeys(c for select in selects for c in select.conditions))
-    # Where the code zeroes an empty row's NaN, the kernel must not give one.
-    nothing = None if dropout else -math.inf
+    is_zeroed = bool(dropout)  # Then the kernel must not give an empty row's NaN.
+    if scores.late_bias:
+        _check_late_bias(scores, shape)
+    if scores.added and (masks := _added(scores, has_sink, is_zeroed, shape)):
+        return masks, dropout
+    if scores.late_mask:
+        raise Refusal(_LATE, scores.late_mask, _ADD_EARLIER)
+    if scores.added:
+        scores.add_bias(scores.added, scores.added.dtype)
 
-    if added and len(levels.levels(added) or ()) == 2 and not selects:
-        masks = _with_flags(Masks(bias, levels.conditions_for_zero(added), fill=_LOWEST), shape)
-        if _keeps_a_key_in_each_row(masks, shape):
-            return masks, dropout
-        if bias is None:
-            return dataclasses.replace(masks, is_added=True), dropout
-    if added:
-        return Masks(bias, fill=nothing, fills=_fills(added, selects), is_added=True), dropout
-
+    bias, fills = scores.bias, {_fill(scores, select.fill) for select in scores.selects}
+    conditions = tuple(dict.fromkeys(c for select in scores.selects for c in select.conditions))
     is_far = all(fill == -math.inf or (fill <= _FAR and not bias) for fill in fills)
-    if is_far and (has_sink or set(conditions) <= set(dropout)):
+    if is_far and (has_sink or set(conditions) <= set(dropout)):  # An empty row gives 0.
         rest = tuple(condition for condition in dropout if condition not in conditions)
         return _with_flags(Masks(bias, conditions), shape), rest
     if len(fills) > 1:
-        is_far = levels.are_far_apart(fills) and max(fills) <= _highest_fill(selects)
-        if bias or has_sink or not is_far:
+        if bias or has_sink or not _are_ranked(scores):
             cure = "give them one fill"
-            raise Refusal("two masks have different fills", selects[-1].node, cure)
-        return Masks(fill=nothing, fills=_fills(number(0, len(shape)), selects)), dropout
+            raise Refusal("two masks have different fills", scores.selects[-1].node, cure)
+        return _ranked(scores, is_zeroed), dropout
     fill = max(fills, default=-math.inf)
-    masks = Masks(bias, conditions, fill=nothing if fill == -math.inf else fill)
+    masks = Masks(bias, conditions, fill=None if is_zeroed and fill == -math.inf else fill)
     return _with_flags(masks, shape), dropout
 
 
-def _highest_fill(selects: tuple[Select, ...]) -> float:
-    """One that no score falls below: float16 has none that is far in float32's terms."""
-    dtypes = {select.node.outputs[0].dtype for select in selects}
-    return max(_FAR / 2**8, *(float(jnp.finfo(dtype).min) / 2 for dtype in dtypes))
+def _added(scores: Scores, has_sink: bool, is_zeroed: bool, shape: tuple[int, ...]) -> Masks | None:
+    """None if the additive mask must be a part of the bias."""
+    assert scores.added and scores.fills
+    bias, found = scores.bias, levels.levels(scores.fills) or set()
+    is_left_out = found == {0, -math.inf}
+    if not _are_ranked(scores) or (scores.bias_may_mask and not is_left_out):
+        return None
+    if has_sink or is_left_out:
+        selected = (condition for select in scores.selects for condition in select.conditions)
+        conditions = tuple(dict.fromkeys((*levels.conditions(scores.added), *selected)))
+        fill = None if has_sink or is_zeroed else -math.inf
+        return _with_flags(Masks(bias, conditions, fill=fill), shape)
+    if scores.selects or len(found) > 2:
+        return _ranked(scores, is_zeroed)
+    masks = _with_flags(Masks(bias, levels.conditions(scores.added), fill=_LOWEST), shape)
+    return dataclasses.replace(masks, is_added=not _keeps_a_key_in_each_row(masks, shape))
 
 
-def _sorted_out(
-    scores: Scores, has_sink: bool
-) -> tuple[Term | None, Term | None, tuple[Select, ...]]:
-    """The bias, the additive mask and the selects, once each is of the kind that suits it."""
-    added, selects = scores.added, scores.selects
-    if added:
-        found = levels.levels(added) or set()
-        has_finite_fill = any(select.fill != -math.inf for select in selects)
-        if 0 not in found or not levels.are_far_apart(found) or has_finite_fill:
-            scores.add_bias(added, added.dtype)
-            added = None
-        elif has_sink or found == {0, -math.inf}:  # An empty row has no weight on any key.
-            assert scores.last_sum is not None
-            select = Select(levels.conditions_for_zero(added), -math.inf, scores.last_sum)
-            added, selects = None, (select, *selects)
-    if (dtype := scores.magnified_for) is not None:
-        selects = tuple(
-            s._replace(fill=sixteen_bits.magnified(number(s.fill, 0), dtype).number)
-            for s in selects
-        )
-    return scores.bias, added, selects
+def _are_ranked(scores: Scores) -> bool:
+    """Whether the fills alone decide which keys of a row have weight."""
+    found = (scores.fills and levels.levels(scores.fills)) or set()
+    for select in scores.selects:
+        dtype = select.node.outputs[0].dtype
+        if select.fill > max(levels.absorbing(dtype), _BELOW_ANY_SCORE):
+            return False
+    return 0 in found and levels.are_far_apart(found)
 
 
-def _fills(first: Term, selects: tuple[Select, ...]) -> Term:
-    def then(fills: Term, select: Select) -> Term:
-        condition = keep(select.conditions)
-        assert condition is not None
-        return apply("select_n", condition, number(select.fill, len(fills.shape)), fills)
+def _ranked(scores: Scores, is_zeroed: bool) -> Masks:
+    assert scores.fills
+    conditions = tuple(dict.fromkeys(c for select in scores.selects for c in select.conditions))
+    ranks = Ranks(cast(scores.fills, FLOAT32), keeps_nan=not is_zeroed)
+    return Masks(scores.bias, conditions, fill=_LOWEST, ranks=ranks)
 
-    return functools.reduce(then, selects, cast(first, FLOAT32))
+
+def _fill(scores: Scores, fill: float) -> float:
+    dtype = scores.magnified_for
+    return fill if dtype is None else sixteen_bits.magnified(number(fill, 0), dtype).number
+
+
+def _check_late_bias(scores: Scores, shape: tuple[int, ...]) -> None:
+    """A bias on the fill changes nothing if no masked key ever has weight."""
+    conditions = tuple(c for select in scores.selects for c in select.conditions)
+    is_filled = _keeps_a_key_in_each_row(_with_flags(Masks(None, conditions), shape), shape)
+    if scores.added or not (is_filled and _are_ranked(scores)) or scores.bias_may_mask:
+        raise Refusal(_LATE, scores.late_bias, _ADD_EARLIER)
 
 
 def _with_flags(masks: Masks, shape: tuple[int, ...]) -> Masks:
@@ -180,7 +210,7 @@ def _with_flags(masks: Masks, shape: tuple[int, ...]) -> Masks:
             break
     # A bias that is the same for all heads is most likely an additive mask.
     bias, is_far = masks.bias, masks.fill is None or masks.fill <= _FAR
-    is_like_a_mask = bias is not None and bias.shape[-3] == 1 < bias.shape[-2]
+    is_like_a_mask = bias is not None and bias.shape[-3] == 1 < bias.shape[-1]
     reads_bias = is_like_a_mask and is_far and not band and not lengths
     return dataclasses.replace(
         masks, conditions=conditions, band=band, lengths=lengths, reads_bias=reads_bias

@@ -11,8 +11,7 @@ from jax_softmax._backends.attention.plan import DEEPEST, DEPTH_STEP, obstacle
 from jax_softmax._fuse.ir import factors
 from jax_softmax._fuse.ir.factors import Layout
 from jax_softmax._fuse.ir.graph import Value
-from jax_softmax._fuse.ir.terms import Term, Terms, combined, viewed
-from jax_softmax._fuse.ir.views import View
+from jax_softmax._fuse.ir.terms import Term, Terms, combined
 from jax_softmax._fuse.match import indices
 from jax_softmax._fuse.match.normalisers import Distribution
 from jax_softmax._fuse.rules.attention import levels, masks, operands, paths, roles
@@ -67,7 +66,7 @@ class Matcher:
         axes = softmax.distribution.axes
         for first, earlier in paths.ways_back(logits):
             try:
-                links = paths.without_slice(later, logits, *axes, start) if column else later
+                links = paths.without_slice(later, logits, axes[0], start) if column else later
                 path = paths.line_up(first, earlier, logits, axes, links)
                 total = softmax.total
                 if path and (not total or paths.divides_result(path, total, self._terms)):
@@ -86,13 +85,15 @@ class Matcher:
 
         of_logits = path.logits.layout
         mask, sink = (
-            array and self._terms.of_operand(array, len(of_logits))
+            self._terms.of_operand(array, len(of_logits)) if array else None
             for array in (own_mask, column or own_sink)
         )
         others = {step: self._operands_of(step) for step in (*path.before, *path.after)}
-        placed = [(term, step.layout) for step, own in others.items() for term in own]
+        placed = [operand for own in others.values() for operand in own]
         placed += [(mask, of_logits)] if mask else []
-        assigned = roles.assign(path, query, key, value, placed, sink and (sink, of_logits))
+        assigned = roles.assign(
+            path, query, key, value, placed, (sink, of_logits) if sink else None
+        )
 
         def lined_up(term: Term, layout: Layout) -> Term:
             return factors.regrouped(term, layout, assigned.of_scores)
@@ -100,16 +101,15 @@ class Matcher:
         shape = tuple(map(factors.extent, assigned.of_scores))
         scores, weights = Scores(len(shape)), Weights()
         for op, scalar in (*query.scalings, *key.scalings):
-            as_scores = View("reshape", scalar.shape, (1,) * len(shape))
-            scores.multiply(op, viewed(scalar, as_scores), path.first)
+            scores.multiply(op, lined_up(scalar, ((),) * len(scalar.shape)), path.first)
         for step in path.before:
-            scores.then(step.node, step.position, [lined_up(t, step.layout) for t in others[step]])
+            scores.then(step, [lined_up(*operand) for operand in others[step]])
         if mask and softmax.weights.node:
             conditions = tuple(indices.conditions(lined_up(mask, of_logits)))
             scores.select(conditions, -math.inf, softmax.weights.node)
             weights.conditions += conditions if softmax.clears_empty_rows else ()
         for step in path.after:
-            weights.then(step.node, step.position, [lined_up(t, step.layout) for t in others[step]])
+            weights.then(step, [lined_up(*operand) for operand in others[step]])
 
         settled, dropout = masks.settle(scores, weights.conditions, bool(sink), shape)
         scale, softcap = _scale_then_cap(scores, path)
@@ -128,16 +128,15 @@ class Matcher:
             weights.factor,
         )
 
-    def _operands_of(self, step: Step) -> list[Term]:
+    def _operands_of(self, step: Step) -> list[tuple[Term, Layout]]:
         """Float arithmetic is looked into only where it hides a mask."""
-        rank = len(step.layout)
-        if step.node.name not in ("add", "sub", "mul", "div", "select_n"):
+        if step.name == "select_n":
+            return [(self._terms(value), layout) for value, layout in step.others]
+        if step.name not in ("add", "sub", "mul", "div"):
             return []
-        closed = [self._terms.of_operand(value, rank) for value in step.others]
-        if step.node.name == "select_n":
-            return closed
-        opened = self._opened.of_operand(*step.others, rank)
-        return [opened] if levels.holds_a_flag(opened) else closed
+        ((value, layout),) = step.others
+        opened = self._opened(value)
+        return [(opened if levels.holds_a_flag(opened) else self._terms(value), layout)]
 
 
 def _check_kernel(path: Path, query: Source) -> None:

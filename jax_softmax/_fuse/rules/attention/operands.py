@@ -34,8 +34,7 @@ def source_of(operand: Operand, terms: Terms, takes_scale: bool) -> Source:
     is_past_constraint = False
     for _ in range(_MOST_STEPS):
         node = source.value.node
-        earlier = node and _before(node, source, terms, takes_scale)
-        if node is None or earlier is None:
+        if node is None or (earlier := _before(node, source, terms, takes_scale)) is None:
             break
         # A sharding constraint stays, unless it would keep repeated keys in memory.
         is_past_constraint |= node.name == "sharding_constraint"

@@ -30,21 +30,22 @@ class Link(NamedTuple):
     position: int
 
 
-class Step(NamedTuple):
-    """A link that moves no entry, and the layout of its result."""
-
-    node: Node
-    position: int
-    layout: Layout
-
-    @property
-    def others(self) -> list[Value]:
-        return [value for place, value in enumerate(self.node.inputs) if place != self.position]
-
-
 class Operand(NamedTuple):
     value: Value
     layout: Layout
+
+
+class Step(NamedTuple):
+    """A link that is no view, with its other inputs."""
+
+    node: Node
+    position: int
+    others: tuple[Operand, ...]
+    layout: Layout  # Of its result.
+
+    @property
+    def name(self) -> str:
+        return "mul" if self.node.name == "dot_general" else self.node.name
 
 
 class Path(NamedTuple):
@@ -82,7 +83,7 @@ def ways_back(logits: Value) -> Iterator[tuple[Node, list[Link]]]:
         if not pending:
             return
         value, links = pending.pop(0)
-        if (node := value.node) and node.name == "dot_general":
+        if (node := value.node) and _is_product(node):
             yield node, links
         elif node:
             pending += [
@@ -101,7 +102,7 @@ def way_on(weights: Value) -> list[Link] | None:
         value, links = pending.pop(0)
         for user in value.users:
             further = [*links, Link(user, user.inputs.index(value))]
-            if user.name == "dot_general":
+            if _is_product(user):
                 return further
             pending += [(r, further) for r in user.outputs if _carries(user, value, r)]
     return None
@@ -168,17 +169,29 @@ def _followed(
     """The layout at the far end of the links, and those of them that are no views."""
     steps = []
     for node, position in links:
-        moved: Layout | None = layout
+        moved: Layout | None = None
         if (views := views_of(node)) is not None:
             moved = (factors.before if is_backward else factors.after)(layout, views)
-        else:
-            steps.append(Step(node, position, layout))
-        if moved is None or (
-            views is None and node.inputs[position].shape != node.outputs[0].shape
-        ):
+        elif node.name == "dot_general" and is_backward:
+            sides = _operands_of(node, layout, ())
+            steps.append(Step(node, position, (sides[1 - position],), layout))
+            moved = sides[position].layout
+        elif node.name == "dot_general":
+            other, (_, moved), *_ = _other_operand(node, position, layout)
+            steps.append(Step(node, position, (other,), moved))
+        elif node.inputs[position].shape == node.outputs[0].shape:
+            others = (*node.inputs[:position], *node.inputs[position + 1 :])
+            steps.append(Step(node, position, tuple(Operand(v, layout) for v in others), layout))
+            moved = layout
+        if moved is None:
             raise Refusal(f"`{node.name}` cuts or reorders the scores", node)
         layout = moved
     return layout, steps
+
+
+def _is_product(node: Node) -> bool:
+    """One that sums over nothing only multiplies, as `einsum("bhqk,h->bhqk")` does."""
+    return node.name == "dot_general" and bool(node.params["dimension_numbers"][0][0])
 
 
 def _free_axes(product: Node, side: int) -> list[int]:

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jax_softmax._fuse.ir.factors import Factor, Factors, Layout, extent, finest, varying
+from jax_softmax._fuse.ir.factors import Factor, Factors, Layout, extent, finest, pieces
 from jax_softmax._fuse.ir.terms import BOOL, Term
 from jax_softmax._fuse.rules.attention.operands import Source
 from jax_softmax._fuse.rules.attention.paths import Path
@@ -59,19 +59,20 @@ def assign(
     sink: tuple[Term, Layout] | None,
 ) -> Roles:
     """`options` are the masks, biases and scales of the steps between the products."""
-    found = [varying(*option) for option in options]
-    # Following one term may split the factors of another.
-    by_head = set(finest(varying(*sink))) if sink else set()
-    dependences = [set(finest(own)) for own in found]
-    flags = (own for own, (term, _) in zip(dependences, options, strict=True) if term.dtype == BOOL)
-    masked = set[Factor]().union(*flags)
+    found = [(term.dtype, own) for term, layout in options for _, own in pieces(term, layout)]
+    of_sink = [own for _, own in pieces(*sink)] if sink else []
+    # Only now are the factors split as far as they will be.
+    dependences = [set(finest(*own)) for _, own in found]
+    masked = {factor for dtype, own in found if dtype == BOOL for factor in finest(*own)}
+    by_head = {factor for own in of_sink for factor in finest(*own)}
 
-    def badness(roles: Roles) -> tuple[int, bool, int]:
+    def badness(roles: Roles) -> tuple[int, ...]:
         entries = extent(finest(*roles.of_key)) + extent(finest(*roles.of_value))
         for own in dependences:
             entries += extent(finest(*(axis for axis in roles.of_scores if own & set(axis))))
-        count = extent(roles.queries)
-        return entries, masked.isdisjoint(roles.queries), -count if count > _FEW else count
+        count, is_transposed = extent(roles.queries), query.factors != finest(*roles.of_query)
+        few = count if count <= _FEW else 0
+        return entries, masked.isdisjoint(roles.queries), few, is_transposed, -count
 
     choices = _choices(path, query, key, value)
     return min((roles for roles in choices if by_head.isdisjoint(roles.queries)), key=badness)

@@ -1,9 +1,8 @@
 """Folds the steps between the two products into the options of `attention`."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,10 +10,11 @@ import numpy as np
 
 from jax_softmax._backends.choice import KERNEL_DTYPES
 from jax_softmax._fuse.ir.graph import Node
-from jax_softmax._fuse.ir.terms import BOOL, Term, apply, cast, combined, narrowest, number
+from jax_softmax._fuse.ir.terms import BOOL, FLOAT32, Term, apply, cast, combined, narrowest, number
 from jax_softmax._fuse.match import indices, sixteen_bits
+from jax_softmax._fuse.match.logits import keep
 from jax_softmax._fuse.rules.attention import levels
-from jax_softmax._fuse.rules.attention.paths import NEUTRAL
+from jax_softmax._fuse.rules.attention.paths import NEUTRAL, Step
 from jax_softmax._fuse.rules.rule import Refusal
 
 
@@ -39,69 +39,61 @@ class Scores:
     bias: Term | None = None
     added: Term | None = None  # The sum of the additive masks.
     selects: tuple[Select, ...] = ()
+    fills: Term | None = None  # What the masks alone, in their order, make of a score of 0.
+    # Steps that add to a select's finite fill, which the formula above leaves out.
+    late_bias: Node | None = None
+    late_mask: Node | None = None
     magnified_for: np.dtype | None = None  # See `sixteen_bits`.
-    last_sum: Node | None = None
+    bias_holds_a_fill: bool = False
 
-    def then(self, node: Node, position: int, others: Sequence[Term]) -> None:
-        """Takes in one more step, whose input at `position` is the scores so far."""
-        name, dtype = node.name, node.outputs[0].dtype
+    @property
+    def bias_may_mask(self) -> bool:
+        """A bias that differs from head to head, and shows no fill, is taken to be no mask."""
+        return self.bias is not None and (self.bias.shape[-3] == 1 or self.bias_holds_a_fill)
+
+    def then(self, step: Step, others: Sequence[Term]) -> None:
+        node, name, dtype = step.node, step.name, step.node.outputs[0].dtype
         _check_dtype(node)
         if name == "convert_element_type" and dtype.itemsize == 2:
-            self._round(node)
-        elif name in ("mul", "neg") or (name, position) == ("div", 0):
+            self._round(dtype)
+        elif name in ("mul", "neg") or (name, step.position) == ("div", 0):
             factor = others[0] if others else number(-1, self.rank, dtype)
             self.multiply("div" if name == "div" else "mul", narrowest(factor), node)
-        elif name == "add" or (name, position) == ("sub", 0):
+        elif name == "add" or (name, step.position) == ("sub", 0):
             self._add(others[0] if name == "add" else apply("neg", *others), node)
         elif name == "tanh":
-            if self.cap or self.bias or self.added or self.selects:
+            if self.cap or self.bias or self.fills:
                 raise Refusal("the softcap follows a bias, a mask or another softcap", node)
             self.cap = number(1, self.rank)
         elif name == "select_n" and len(others) == 2 and others[0].dtype == BOOL:
             fill = others[1].number
             if fill is None or not fill < math.inf:
                 raise Refusal("the masked scores are not given a constant", node)
-            self.select(tuple(indices.conditions(others[0], position == 2)), fill, node)
+            self.select(tuple(indices.conditions(others[0], step.position == 2)), fill, node)
         elif name not in NEUTRAL:
             raise Refusal(f"no option of the kernel stands for `{name}` on the scores", node)
 
     def select(self, conditions: tuple[Term, ...], fill: float, node: Node) -> None:
-        if conditions:
+        if condition := keep(conditions):
             self.selects += (Select(conditions, fill, node),)
+            earlier = cast(self.fills or number(0, self.rank), FLOAT32)
+            self.fills = apply("select_n", condition, number(fill, self.rank), earlier)
 
     def multiply(self, op: str, factor: Term, node: Node) -> None:
         if factor.shape[-1] != 1:
             raise Refusal("the scale differs from key to key", node)
-        if (self.selects or self.added) and not 0 < (factor.number or 0) < math.inf:
+        if self.fills and not 0 < (factor.number or 0) < math.inf:
             cure = "scale before masking"
             raise Refusal("masked scores are scaled by what is no positive constant", node, cure)
-        # In the code's own dtype, where a fill may overflow.
-        own = cast(factor, node.outputs[0].dtype)
-        self.selects = tuple(
-            s._replace(fill=apply(op, number(s.fill, self.rank, own.dtype), own).number)
-            for s in self.selects
+        dtype = node.outputs[0].dtype
+        self._change_masks(
+            lambda masks: apply(op, apply("settled", cast(masks, dtype)), cast(factor, dtype))
         )
-        self.added = self.added and apply(op, apply("settled", cast(self.added, own.dtype)), own)
         self.bias = self.bias and combined(op, apply("settled", self.bias), factor)
         if self.cap is None:
             self.scale = combined(op, self.scale, factor)
         else:
             self.cap = combined(op, self.cap, factor)
-
-    def _add(self, addend: Term, node: Node) -> None:
-        if addend.number == 0:
-            return
-        if any(select.fill != -math.inf for select in self.selects):
-            cure = "add it before the mask, or fill with -inf"
-            raise Refusal("a bias is added to the finite fill of a mask", node, cure)
-        dtype = node.outputs[0].dtype
-        for part in levels.addends(addend):
-            if levels.is_mask(part, dtype):
-                part = cast(part, dtype)
-                self.added = apply("add", cast(self.added, dtype), part) if self.added else part
-            else:
-                self.add_bias(narrowest(part), dtype)
-        self.last_sum = node
 
     def add_bias(self, bias: Term, dtype: np.dtype) -> None:
         """For a sum that the code computes in that dtype."""
@@ -109,14 +101,34 @@ class Scores:
             bias, self.magnified_for = sixteen_bits.magnified(bias, dtype), dtype
         self.bias = combined("add", self.bias, bias)
 
-    def _round(self, cast_node: Node) -> None:
+    def _add(self, addend: Term, node: Node) -> None:
+        dtype = node.outputs[0].dtype
+        late = node if any(select.fill != -math.inf for select in self.selects) else None
+        masks, biases = levels.masks_and_biases(addend, dtype)
+        for mask in masks:
+            self.added, self.fills = (
+                apply("add", cast(total, dtype), mask) if total else mask
+                for total in (self.added, self.fills)
+            )
+            self.late_mask = self.late_mask or late
+        for bias in biases:
+            self.bias_holds_a_fill |= levels.holds_a_fill(bias)
+            self.add_bias(bias, dtype)
+            self.late_bias = self.late_bias or late
+
+    def _round(self, dtype: np.dtype) -> None:
         """The kernel keeps the scores' digits, but what overflows must still do so."""
-        dtype = cast_node.outputs[0].dtype
-        self.selects = tuple(s._replace(fill=number(s.fill, 0, dtype).number) for s in self.selects)
-        self.added = self.added and cast(self.added, dtype)
+        self._change_masks(lambda masks: cast(masks, dtype))
         if self.bias:
             bias, self.bias = cast(self.bias, dtype), None
             self.add_bias(bias, dtype)
+
+    def _change_masks(self, change: Callable[[Term], Term]) -> None:
+        """In the code's own dtype, where a fill may overflow."""
+        self.selects = tuple(
+            s._replace(fill=change(number(s.fill, self.rank)).number) for s in self.selects
+        )
+        self.added, self.fills = (term and change(term) for term in (self.added, self.fills))
 
 
 @dataclasses.dataclass
@@ -126,8 +138,8 @@ class Weights:
     conditions: tuple[Term, ...] = ()
     factor: Term | None = None
 
-    def then(self, node: Node, position: int, others: Sequence[Term]) -> None:
-        name = node.name
+    def then(self, step: Step, others: Sequence[Term]) -> None:
+        node, name, position = step.node, step.name, step.position
         _check_dtype(node)
         if name == "mul" or (name, position) == ("div", 0):
             self._multiply(name, others[0], node)
@@ -144,10 +156,7 @@ class Weights:
             found = levels.levels(part) or set()
             if own_op == "div" or len(found) != 2 or 0 not in found:
                 raise Refusal("the weights are scaled by what differs from key to key", node)
-            is_zero = functools.reduce(
-                functools.partial(apply, "and"), levels.conditions_for_zero(part)
-            )
-            self.conditions += tuple(indices.conditions(is_zero, False))
+            self.conditions += levels.conditions(part, is_zero=False)
             self.factor = combined("mul", self.factor, number(sum(found), len(part.shape)))
 
 
