@@ -1,6 +1,7 @@
 """How fast the kernels and XLA are on each platform. The estimates know nothing else about it."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -51,7 +52,7 @@ class Speeds:
     # Samplers, all in bytes: for each entry, and for a call's launches.
     sort_entry: float
     top_k_entry: float
-    widest_quick_top_k: int  # Up to this k, XLA has a kernel that does not sort.
+    widest_quick_top_k: Mapping[int, float]  # By itemsize. Up to this k, XLA does not sort.
     quick_top_k_entry: float
     sort_launches: float
     filter_entry: float  # One `filter_logits`, and XLA's passes that turn it into a threshold.
@@ -119,7 +120,7 @@ SPEEDS = {
         spare_bytes_an_entry=0,
         sort_entry=280,
         top_k_entry=130,
-        widest_quick_top_k=16,
+        widest_quick_top_k={2: 16, 4: 16},
         quick_top_k_entry=8,
         sort_launches=160 * _MEGABYTE,
         filter_entry=50,
@@ -156,8 +157,8 @@ SPEEDS = {
         xla_launch=0,
         spare_bytes_an_entry=4,
         sort_entry=3000,
-        top_k_entry=20,
-        widest_quick_top_k=0,
+        top_k_entry=2000,
+        widest_quick_top_k={2: 0, 4: math.inf},
         quick_top_k_entry=20,
         sort_launches=0,
         filter_entry=100,

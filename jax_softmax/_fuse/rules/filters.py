@@ -103,7 +103,7 @@ def _estimate(speeds: Speeds, ranking: Ranking) -> Estimate:
     is_partial = ranking.shape != ranking.x.shape
     searches += is_partial and any(isinstance(r, Unsorted) or _nucleus(r) for r in results)
     ours = searches * (entries * speeds.filter_entry + speeds.filter_launches)
-    if is_partial and ranking.length <= speeds.widest_quick_top_k:
+    if is_partial and ranking.length <= speeds.widest_quick_top_k[itemsize]:
         stock = Cost(both(entries * speeds.quick_top_k_entry + speeds.xla_launch))
     else:
         an_entry = speeds.top_k_entry if is_partial else speeds.sort_entry

@@ -207,6 +207,12 @@ def test_a_near_miss_is_left_as_it_is(name):
     assert "jax_softmax" not in str(jax.make_jaxpr(fuse(NEAR_MISSES[name]))(logits(), 0.9))
 
 
+def test_on_a_cpu_only_a_16_bit_top_k_sorts():
+    function = jax_softmax.fuse(TOP_K["the last of top_k"], platform="cpu")
+    kernels = [function.explain(logits(dtype), 0.9)[0].kernel for dtype in ("float32", "float16")]
+    assert kernels == [None, "filter_logits"]
+
+
 def test_a_draw_in_sorted_order_is_told_of_sample():
     (finding,) = fuse(drawn_in_order).explain(logits(), 0.9)
     assert "test_filters.py" in finding.reason and "jax_softmax.sample" in finding.reason
