@@ -77,11 +77,20 @@ class _Fused:
         self.explain = functools.partial(_explain, function, platform)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        around = outermost(self._platform, opens_calls=_is_under_jit())
-        args, kwargs = tuple(map(_on_device, args)), {k: _on_device(v) for k, v in kwargs.items()}
+        try:
+            return self._call(args, kwargs)
+        except jax.errors.TracerArrayConversionError:
+            # A computed index cannot subscript a NumPy argument, which `jit` would have converted.
+            # Converting at once would break code that needs such an argument's values.
+            converted = _without_numpy((args, kwargs))
+            if converted is None:
+                raise
+        return self._call(*converted)
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
         with nnx_state.isolated(self.function, args, kwargs) as (call, finish):
             jaxpr, rebuild = _trace(call)
-            plan = make_plan(jaxpr, around)
+            plan = make_plan(jaxpr, outermost(self._platform, opens_calls=_is_under_jit()))
             return finish(rebuild(interpreter.run(jaxpr, plan, list(constants(jaxpr)))))
 
     def __get__(self, instance: Any, owner: type | None = None) -> "_Fused":
@@ -133,16 +142,16 @@ def _trace(call: Callable[[], Any]) -> tuple[Any, Callable[[list[Any]], Any]]:
     return closures.kept_alive(jaxpr, traces.pop()), rebuild
 
 
-def _on_device(argument: Any) -> Any:
-    """Converts NumPy's arrays, as `jit` does. A traced index could not subscript them."""
+def _without_numpy(arguments: Any) -> Any:
+    """None if they hold no NumPy array."""
 
     def is_taken(leaf: Any) -> bool:
         is_numbers = isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUMm"
         return is_numbers or nnx_state.is_object(leaf)
 
-    taken, with_others = taken_out(argument, is_taken)
+    taken, with_others = taken_out(arguments, is_taken)
     if all(map(nnx_state.is_object, taken)):
-        return argument
+        return None
     return with_others(leaf if nnx_state.is_object(leaf) else jnp.asarray(leaf) for leaf in taken)
 
 

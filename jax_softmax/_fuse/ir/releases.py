@@ -1,5 +1,6 @@
 """Reads and rebuilds jaxprs. Every difference between the supported JAX releases is here."""
 
+import copy
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -105,4 +106,5 @@ def is_inlined_by_request(jit: Any) -> bool:
 
 def revive(tracer: Any) -> None:
     """Lets a later trace take a tracer of a finished one for a constant. No public call does."""
+    tracer._trace = copy.copy(tracer._trace)  # JAX 0.12 refuses a rule that uses the call's own.
     tracer._trace._invalidated = False

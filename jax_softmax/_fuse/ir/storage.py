@@ -89,8 +89,12 @@ def unread_results(node: Node) -> frozenset[int]:
     places = list(range(len(node.outputs)))
     if node.name == "scan":  # The next round reads a carry, which alone keeps the body's shape.
         results = body(node.params["jaxpr"]).outvars
-        places = [p for p in places if node.outputs[p].shape != results[p].aval.shape]
+        places = [p for p in places if _rank(node.outputs[p]) != _rank(results[p])]
     return frozenset(p for p in places if not (node.outputs[p].users or node.outputs[p].is_output))
+
+
+def _rank(typed: Any) -> int:
+    return len(getattr(typed.aval, "shape", ()))
 
 
 def is_free(term: Term) -> bool:

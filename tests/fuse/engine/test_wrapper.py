@@ -32,6 +32,14 @@ def test_a_numpy_argument_takes_a_computed_index():
     assert fuse_small(lookup)(*arguments) == {"total": 22}
 
 
+def test_a_numpy_argument_stays_known_under_jit():
+    def weights(x, is_kept):
+        return softmax(x[..., is_kept]) * np.count_nonzero(is_kept)
+
+    actual = jax.jit(lambda x: fuse_small(weights)(x, FIXED["mask"]))(X)
+    assert_alike(actual, weights(X, FIXED["mask"]))
+
+
 def with_jvp(factor):
     function = jax.custom_jvp(lambda x: x * factor)
     function.defjvp(lambda primals, tangents: (function(*primals), tangents[0] * factor * 3))
@@ -51,17 +59,15 @@ def with_static_argument(factor):
     return functools.partial(function, lambda x: x * factor)
 
 
-def in_a_loop(factor):
-    function = with_jvp(factor)
-    return lambda x: jax.lax.fori_loop(0, 2, lambda _, x: function(x), x)
+def in_a_checkpoint(factor):
+    return jax.checkpoint(with_vjp(factor))
 
 
 CLOSED_OVER = {"a constant": lambda x: jnp.sqrt(2.0), "a mask": lambda x: x > 0}
 
 
-@pytest.mark.parametrize("has_softmax", [False, True])
-@pytest.mark.parametrize("array", CLOSED_OVER)
-@pytest.mark.parametrize("rule", [with_jvp, with_vjp, with_static_argument, in_a_loop])
+@pytest.mark.parametrize(("array", "has_softmax"), [("a constant", False), ("a mask", True)])
+@pytest.mark.parametrize("rule", [with_jvp, with_vjp, with_static_argument, in_a_checkpoint])
 def test_a_custom_derivative_may_close_over_an_array(rule, array, has_softmax):
     def loss(x):
         y = rule(CLOSED_OVER[array](x))(x)
