@@ -11,6 +11,7 @@ from jax.experimental import checkify
 from jax.nn import log_softmax, logsumexp, one_hot
 from jax.sharding import AxisType, NamedSharding
 
+from fuse import drawn
 from fuse.compare import assert_alike, check, fuse_small, on_operands, wide, with_gradients
 from jax_softmax import fuse
 from jax_softmax._fuse.model import cost
@@ -291,6 +292,25 @@ class TestMeaning:
             assert fuse_small(loss).explain(*placed)[0].kernel == "linear_cross_entropy"
             actual = jax.jit(with_gradients(fuse_small(loss)))(*placed)
         jax.tree.map(assert_alike, actual, in_float64(with_gradients(loss), *arrays))
+
+    @pytest.mark.exhaustive
+    @pytest.mark.usefixtures("on_the_cpu")
+    @pytest.mark.parametrize("name", drawn.TRANSFORMATIONS)
+    def test_transformations_on_an_explicit_mesh(self, name):
+        def loss(floats, fixed):
+            z = floats["hidden"] @ floats["kernel"]
+            losses = optax.softmax_cross_entropy(z, one_hot(fixed["labels"], CLASSES))
+            return (losses * floats["weights"]).sum()[None], (losses, z.argmax(-1))
+
+        arrays, transform = operands(), drawn.TRANSFORMATIONS[name]
+        specs = jax.tree.map(lambda a: jax.P("x") if a.shape[:1] == (BATCH,) else jax.P(), arrays)
+        with jax.set_mesh(
+            jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+        ):
+            placed = jax.device_put(arrays, specs)
+            assert fuse_small(loss).explain(*placed)[0].kernel == "linear_cross_entropy"
+            actual = jax.jit(transform(fuse_small(loss)))(*placed)
+        jax.tree.map(assert_alike, actual, in_float64(transform(loss), *arrays))
 
     @pytest.mark.usefixtures("on_the_cpu")
     def test_inside_shard_map(self):

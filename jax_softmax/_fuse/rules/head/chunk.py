@@ -57,7 +57,8 @@ class _Passes(Head):
     def of_logits(self, logits: jax.Array, operands: mesh.Arrays) -> mesh.Arrays:
         arrays, results = self._after_guesses(logits, operands)
         for place, row_pass in enumerate(self.passes):
-            found = dataclasses.replace(row_pass, axis_name=self.axis_names or None)(arrays)
+            with choice.avoids_gathers(True):
+                found = dataclasses.replace(row_pass, axis_name=self.axis_names or None)(arrays)
             if SQUARE in results_of(row_pass):
                 found[SQUARE] = products.product(found["logsumexp"], found["logsumexp"])
             results |= {f"{name}{place}": found[name][:, 0] for name in results_of(row_pass)}
@@ -82,14 +83,15 @@ class _Passes(Head):
         assert row_pass.labels is not None
         labels = clipped(row_pass.labels(arrays), row_pass.width)[:, 0]
         scale, softcap = row_pass.logits.scale_then_cap() or (None, None)
-        terms, d_logits = log_terms_and_gradient(
-            arrays[_LOGITS],
-            jnp.where((of_label == 0) & (of_softmax != 0), -1, labels),
-            of_softmax,
-            scale=computed(scale, arrays),
-            softcap=softcap,
-            axis_name=self.axis_names or None,
-        )
+        with choice.avoids_gathers(True):
+            terms, d_logits = log_terms_and_gradient(
+                arrays[_LOGITS],
+                jnp.where((of_label == 0) & (of_softmax != 0), -1, labels),
+                of_softmax,
+                scale=computed(scale, arrays),
+                softcap=softcap,
+                axis_name=self.axis_names or None,
+            )
         assert terms.log_prob is not None and terms.logit is not None
         results |= {"log_prob0": terms.log_prob, "logit0": terms.logit}
         return results | {"logsumexp0": terms.max + terms.log_sum}, {"logits": d_logits}

@@ -55,11 +55,13 @@ def may_pay(logits_shape: tuple[int, ...]) -> bool:
 
 
 def best_layout(product: Product, speeds: Speeds) -> Layout | None:
-    """None if one chunk would hold all the tokens. More chunks may overlap less."""
+    """None if a device has too few tokens to gain. More chunks may overlap less."""
     layout, features = Layout(product, 0, meshes.devices(product.logits.source)), product.features
     limit = chunks.default_limit(layout.token_bytes)
     limit = min(max(limit, _FEWEST_TOKENS * features), _MOST_TOKENS * features)
-    if chunks.is_single(layout._replace(chunk_size=limit).plan):
+    tokens, size, number = layout._replace(chunk_size=limit).plan
+    # At best the logits and their gradient become one chunk.
+    if number == 1 or (2 * tokens - size) * layout.token_bytes < cost.GIGABYTE:
         return None
     sizes = range(limit, limit // 2, -chunks.PRODUCT_TILE)
     layouts = (layout._replace(chunk_size=size) for size in sizes)
