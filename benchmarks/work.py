@@ -70,7 +70,8 @@ class Work:
     tolerance: float = 0.1  # For "like_stock". Two bfloat16 runs round at different places.
     times_stock: bool = True
     jitted: bool = True
-    wall_time: bool = False  # On a GPU too, in place of the kernels' durations.
+    # "device" is the kernels' durations on a GPU, and wall time elsewhere.
+    clock: Literal["device", "wall", "cpu"] = "device"
     cold: bool = False  # Calls take turns on copies of the operands, so that none is in L2.
     carries_state: bool = False  # The last operand is donated, and returns as the last result.
     only_cublas: bool = False  # Tuning Triton's matrix products can take minutes.

@@ -105,7 +105,7 @@ def dot_product_attention(
         kept = dropout_mask(shape)
         output = attention(query, key, value, fill=fill(scores_dtype), dropout_mask=kept, **options)
         output = output.astype(jnp.promote_types(weights_dtype, output.dtype))
-        return output if kept is None else output / (1 - dropout_rate)
+        return output if kept is None else output / float(1 - dropout_rate)
 
     einsum = functools.partial(
         jnp.einsum, precision=precision, _dot_general=einsum_dot_general or jax.lax.dot_general
@@ -118,7 +118,7 @@ def dot_product_attention(
     if module is not None:
         _sow(module, weights)
     if (kept := dropout_mask(weights.shape)) is not None:
-        weights *= kept.astype(weights.dtype) / (1 - dropout_rate)
+        weights *= kept.astype(weights.dtype) / float(1 - dropout_rate)
     return _weighted_values(attn_weights_value_einsum or einsum, weights, value)
 
 

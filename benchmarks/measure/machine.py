@@ -5,13 +5,14 @@ import functools
 import importlib.metadata
 import os
 import platform
+import time
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from benchmarks.measure import cupti
-from benchmarks.measure.timing import Clock, KernelClock, WallClock
+from benchmarks.measure.timing import Clock, HostClock, KernelClock
 
 _MOST_CALLS_IN_A_ROW = 50
 _PACKAGES = (
@@ -36,8 +37,11 @@ class Machine:
         self.cores = _usable_cores()
         self._recorder = cupti.recorder() if self.backend == "cuda" else None
         self.l2_bytes = self._recorder.l2_bytes() if self._recorder else 0
-        self.wall_clock: Clock = WallClock(jax.block_until_ready, _MOST_CALLS_IN_A_ROW)
-        self.clock: Clock = KernelClock(self._recorder) if self._recorder else WallClock(self._wait)
+        self.clocks: dict[str, Clock] = {
+            "device": KernelClock(self._recorder) if self._recorder else HostClock(self._wait),
+            "wall": HostClock(jax.block_until_ready, _MOST_CALLS_IN_A_ROW),
+            "cpu": HostClock(jax.block_until_ready, now=time.process_time),
+        }
 
     @functools.cached_property
     def torch_device(self) -> Any:

@@ -43,8 +43,8 @@ def measure(
 
     counts = itertools.count(1)
     # Recording kernels slows each launch, so wall time is taken outside it.
-    for wall_time, group in itertools.groupby(trials, lambda trial: trial.work.wall_time):
-        clock = machine.wall_clock if wall_time else machine.clock
+    for name, group in itertools.groupby(trials, lambda trial: trial.work.clock):
+        clock = machine.clocks[name]
         with clock.running():
             for trial in group:
                 result = trial.run(clock, numbers)

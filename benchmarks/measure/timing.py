@@ -1,4 +1,4 @@
-"""The two clocks: kernel durations on a GPU, and wall time elsewhere."""
+"""The two clocks: the durations of a GPU's kernels, and the host's time."""
 
 import contextlib
 import statistics
@@ -12,7 +12,7 @@ from benchmarks.measure.cupti import Activity, Recorder
 
 REPEATS = 15
 _WARM_UPS = 2
-_SECONDS, _FEWEST_REPEATS = 0.3, 3  # The wall clock repeats a slow call less often.
+_SECONDS, _FEWEST_REPEATS = 0.3, 3  # The host's clock repeats a slow call less often.
 
 Call = Callable[[], Any]
 
@@ -24,10 +24,16 @@ class Clock(Protocol):
         """The median time of one call, after warming up."""
 
 
-class WallClock:
+class HostClock:
     """Times up to `most_in_a_row` quick calls together, with a `wait` on the last one's result."""
 
-    def __init__(self, wait: Callable[[Any], object], most_in_a_row: int = 1) -> None:
+    def __init__(
+        self,
+        wait: Callable[[Any], object],
+        most_in_a_row: int = 1,
+        now: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self._now = now
         self._wait = wait
         self._most_in_a_row = most_in_a_row
 
@@ -42,9 +48,9 @@ class WallClock:
         return seconds / in_a_row * 1e6
 
     def _seconds(self, call: Call, count: int) -> float:
-        start = time.perf_counter()
+        start = self._now()
         self._wait(_repeat(call, count))
-        return time.perf_counter() - start
+        return self._now() - start
 
 
 class KernelClock:

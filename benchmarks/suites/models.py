@@ -69,7 +69,7 @@ def _training(case: Case) -> Work:
     loss: Function = functools.partial(of_family, config)
     ours, stock = jax.value_and_grad(jax_softmax.fuse(loss)), jax.value_and_grad(loss)
     note = functools.partial(kernels_taken, loss, True)
-    return Work(operands, ours, stock, "like_stock", note=note, wall_time=True)
+    return Work(operands, ours, stock, "like_stock", note=note, clock="wall")
 
 
 def _decoding(case: Case) -> Work:
@@ -84,7 +84,7 @@ def _decoding(case: Case) -> Work:
     step = functools.partial(stock_models.decode_step, config)
     note = functools.partial(kernels_taken, step, False)
     fused = jax_softmax.fuse(step)
-    return Work(operands, fused, step, "like_stock", note=note, wall_time=True, carries_state=True)
+    return Work(operands, fused, step, "like_stock", note=note, clock="wall", carries_state=True)
 
 
 def _generation(case: Case) -> Work:
@@ -110,7 +110,7 @@ def _generation(case: Case) -> Work:
         return (ranks < 2 * _SAMPLING["top_k"]).all()
 
     ours, stock = (functools.partial(generate, ops) for ops in (gpt2.OURS, gpt2.STOCK))
-    return Work(operands, ours, stock, are_likely, wall_time=True)
+    return Work(operands, ours, stock, are_likely, clock="wall")
 
 
 def _table(run: Run) -> str:

@@ -109,7 +109,7 @@ def _work(case: Case) -> Work:
     if case.op == "log_softmax":
         return Work(operands, ours, stock, "by_log_entry", 2 * case.elements)
     if case.regime == "eager":
-        return Work(operands, ours, stock, "by_entry", jitted=False, wall_time=True)
+        return Work(operands, ours, stock, "by_entry", jitted=False, clock="wall")
     on_tensors = ["ours", *["torch"] * (case.regime in (*MAIN_REGIMES, "inner"))]
     on_tensors += ["torch_compile"] * (case.regime in MAIN_REGIMES)
     return Work(

@@ -27,7 +27,7 @@ def _work(case: Case) -> Work:
 
     fused = functools.partial(lower, lambda loss: jax_softmax.fuse(loss, platform="gpu"))
     stock = functools.partial(lower, lambda loss: loss)
-    return Work(lambda noise: (), fused, stock, None, jitted=False, wall_time=True)
+    return Work(lambda noise: (), fused, stock, None, jitted=False, clock="cpu")
 
 
 def _table(run: Run) -> str:
@@ -36,7 +36,7 @@ def _table(run: Run) -> str:
         + [tables.time(r, peer, 1e6) for peer in ("xla", "ours")]
         for r in run.results
     ]
-    return tables.table("In seconds:", ["Layers", "Gradient", "Stock", "fuse"], rows)
+    return tables.table("In seconds of CPU time:", ["Layers", "Gradient", "Stock", "fuse"], rows)
 
 
 SUITE = Suite(

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks.measure import cupti
-from benchmarks.measure.timing import KernelClock, WallClock
+from benchmarks.measure.timing import HostClock, KernelClock
 
 KERNEL, MEMSET = 10, 2
 
@@ -59,5 +59,5 @@ def test_cupti_sees_kernels_and_copies():
         with clock.running():
             microseconds = clock.microseconds(lambda function=function: function(x))
         # No memory moves 50 TB a second, and other tests may share the GPU.
-        wall = WallClock(jax.block_until_ready).microseconds(lambda function=function: function(x))
+        wall = HostClock(jax.block_until_ready).microseconds(lambda function=function: function(x))
         assert 2 * x.nbytes / 50e6 < microseconds < 100 * wall

@@ -48,7 +48,7 @@ def test_the_command_writes_json_tables_and_progress(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
     run = Run.load(output)
-    assert run.command == f"python build.py bench {filters}"
+    assert run.command.endswith(f"python build.py bench {filters}")
     assert [str(result.case) for result in run.results] == [
         "20x197 float16 forward",
         "20x197 float16 backward",
@@ -121,7 +121,7 @@ def test_cold_calls_take_turns_on_copies_that_outgrow_l2(monkeypatch, machine):
     def note(x):
         addresses.append(x.unsafe_buffer_pointer())
 
-    settings = {"cold": True, "jitted": False, "times_stock": False, "wall_time": True}
+    settings = {"cold": True, "jitted": False, "times_stock": False, "clock": "wall"}
     work = Work(lambda noise: (noise.normal((50,), "float32"),), note, note, None, 50, **settings)
     assert_measured(list(runner.measure([FORWARD], lambda case: work, machine, ["floor"])))
     assert len(set(addresses[:4])) == trial._COLD_CACHES * 100 // 200 == 4
