@@ -212,6 +212,7 @@ def sanitize(environment: Environment, only: str | None, arguments: list[str]) -
     for tool in CUDA_SANITIZER_TOOLS:
         options = ["--tool", tool, "--error-exitcode", "1"]
         environment.run(sanitizer, *options, folder / "cuda_check", "--exact", *arguments)
+        environment.run(sanitizer, *options, folder / "attention_check")
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
