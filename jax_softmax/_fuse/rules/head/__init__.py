@@ -18,7 +18,7 @@ from jax_softmax._fuse.rules.head import cost
 from jax_softmax._fuse.rules.head.call import Call
 from jax_softmax._fuse.rules.head.chunk import Chunk
 from jax_softmax._fuse.rules.head.product import product_of
-from jax_softmax._fuse.rules.head.total import find_total
+from jax_softmax._fuse.rules.head.total import Total, find_total
 from jax_softmax._fuse.rules.rule import Candidate, Refusal, Verdict, attempt
 
 _CURE = "jax_softmax.linear_log_prob holds one chunk of the logits, for one more product"
@@ -38,9 +38,15 @@ def find(facts: Facts) -> Iterator[Verdict]:
         product = product_of(passes.kernels[0].logits, facts.terms)
         if product is None or not (layout := cost.best_layout(product, facts.speeds)):
             continue
-        subjects, hints = facts.subjects(members), list[Refusal]()
-        yield from attempt(subjects, _propose, facts, members, readers, passes, layout, hints)
-        yield from (dataclasses.replace(hint, subjects=subjects) for hint in hints)
+        subjects, total, obstacle = facts.subjects(members), None, None
+        try:
+            total = find_total(facts.graph, product, readers)
+        except Refusal as refusal:
+            obstacle = dataclasses.replace(refusal, cure=_CURE, subjects=subjects)
+        for verdict in attempt(subjects, _propose, facts, members, readers, passes, layout, total):
+            yield verdict
+            if obstacle and isinstance(verdict, Candidate):
+                yield obstacle  # Why the candidate will lose where there is a gradient.
 
 
 def _propose(
@@ -49,19 +55,12 @@ def _propose(
     readers: Sequence[Reader],
     passes: row_losses.Passes,
     layout: cost.Layout,
-    hints: list[Refusal],
+    total: Total | None,
 ) -> Candidate:
-    """`hints` gains the reason why a gradient would take a fourth product, if it would."""
     if any(logits.guard for logits in passes.logits.values()):
         raise Refusal("its logits are tested at run time, for a clip or a NaN", cure=_CURE)
     product = layout.product
     chunk = Chunk(product, passes.kernels, readers, layout.chunk_size)
-    try:
-        total = find_total(facts.graph, product, readers)
-    except Refusal as obstacle:
-        total = None
-        hints.append(dataclasses.replace(obstacle, cure=_CURE))
-
     survivors = storage.Survivors([total.value] if total else [])
     needed = [reader for reader in readers if survivors.needs(reader.value)]
     call = Call(product, chunk, passes, readers, total, needed)

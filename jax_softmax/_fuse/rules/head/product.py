@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_softmax._backends.choice import KERNEL_DTYPES
 from jax_softmax._fuse.ir.graph import MARKS, Node, Value, is_array
 from jax_softmax._fuse.ir.terms import Term, Terms, is_portable, is_widening
 from jax_softmax._fuse.ir.views import View, views_of
@@ -89,7 +90,9 @@ def product_of(logits: Logits, terms: Terms) -> Product | None:
         return None
     while not (node := value.made_by("dot_general")):
         step, axis = value.node, _axis_before(views, logits.axes[0])
-        if step is None or axis is None or not all(map(is_array, step.inputs)):
+        if step is None or axis is None or value.dtype not in KERNEL_DTYPES:
+            return None
+        if not all(map(is_array, step.inputs)):
             return None
         earlier = step.inputs[0]
         if (moves := views_of(step)) is not None:
