@@ -1,6 +1,7 @@
 """Attention under JAX's transformations, against the same call made plainly or in float64."""
 
 import functools
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,9 @@ import pytest
 from attention_cases import (
     BACKWARD,
     FORWARD,
+    LOWEST,
     assert_right,
+    attend,
     cotangents,
     inputs,
     normal,
@@ -120,6 +123,29 @@ def test_an_export_for_both_platforms(backend):
     exported = export(arrays, cotangents(call))
     assert FORWARD in exported.mlir_module() and BACKWARD in exported.mlir_module()
     assert_right(exported.call(arrays, cotangents(call)), call)
+
+
+def kept_program(trains_on, cotangents, decodes_on):
+    """What exported_attention.bin holds, for "cpu" and "cuda"."""
+    static = split(with_every_option((2,)))[1]
+    return with_gradients(static)(trains_on, cotangents), attend(**decodes_on, fill=LOWEST)
+
+
+def kept_calls():
+    decoding = inputs(1, 1024) | {"where": np.arange(1024) < np.reshape([0, 700], (2, 1, 1, 1))}
+    return with_every_option((2,)), decoding
+
+
+def test_a_program_exported_earlier_still_runs(backend):
+    """Users hold such files. If it stops running, mend the handlers: never export it again."""
+    pytest.importorskip("flatbuffers", reason="jax.export needs flatbuffers for bytes")
+    kept = Path(__file__).with_name("exported_attention.bin")
+    loaded = jax.export.deserialize(bytearray(kept.read_bytes()))
+    assert all(name in loaded.mlir_module() for name in (FORWARD, BACKWARD, "pack_mask_v1"))
+    training, decoding = kept_calls()
+    trained, decoded = loaded.call(split(training)[0], cotangents(training), decoding)
+    assert_right(trained, training)
+    assert_right(decoded, decoding | {"fill": LOWEST})
 
 
 def test_an_export_with_symbolic_sizes(backend):

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jax_softmax._fuse.ir.factors import Factor, Factors, Layout, extent, finest, pieces
+from jax_softmax._fuse.ir.factors import Factors, Layout, extent, finest, pieces
 from jax_softmax._fuse.ir.terms import BOOL, Term
 from jax_softmax._fuse.rules.attention.operands import Source
 from jax_softmax._fuse.rules.attention.paths import Path
