@@ -97,6 +97,12 @@ def sink_divided_late(a):
     return mixed(a, powers[..., :S]) / powers.sum(-1).mT[..., None]
 
 
+def masked_sum(a, is_product_masked=False):
+    powers = jnp.exp(scores(a) / 8)
+    kept = where(a.padding, powers, 0)
+    return mixed(a, kept if is_product_masked else powers) / kept.sum(-1).mT[..., None]
+
+
 def sink_in_the_sum(a):
     x, sink = scores(a), a.sink[None, :, None, None]
     peak = jnp.maximum(x.max(-1, keepdims=True), sink)
@@ -105,7 +111,7 @@ def sink_in_the_sum(a):
 
 
 def decoding(a, order="bskd"):
-    k, v = (x if order == "bskd" else x.swapaxes(1, 2) + 0 for x in (a.k, a.v))
+    k, v = (einsum(f"bskd->{order}", x) + 0 for x in (a.k, a.v))
     x = einsum(f"btkgd,{order}->bkgts", a.q[:, :1].reshape(B, 1, K, G, D), k)
     x = where(jnp.arange(S) < a.lengths[:, None, None, None, None], x, -1e4)
     return einsum(f"bkgts,{order}->btkgd", softmax(x), v)
@@ -193,6 +199,11 @@ MATCHES = {
     ),
     "decoding": (decoding, "lengths"),
     "decoding with the heads first": (lambda a: decoding(a, "bksd"), "lengths"),
+    "decoding with the keys first": (lambda a: decoding(a, "skbd"), "mask"),
+    "masked powers divided late": (
+        lambda a: masked_sum(a, is_product_masked=True),
+        "repeat scale mask",
+    ),
     "divided late": (divided_late, "mask"),
     "times a late reciprocal": (lambda a: divided_late(a, lambda o, t: o * (1 / t)), "mask"),
     "scanned with remat": (scanned, "repeat"),
@@ -374,11 +385,15 @@ NEAR_MISSES = {
         "`reshape` cuts or reorders",
     ),
     "a softmax over the queries": (lambda a: mixed(a, softmax(scores(a), 2)), None),
-    "a late sum with an epsilon": (lambda a: divided_late(a, lambda o, t: o / (t + 1)), None),
+    "a late sum of fewer keys": (masked_sum, "leaves out keys"),
+    "a late sum with an epsilon": (
+        lambda a: divided_late(a, lambda o, t: o / (t + 1)),
+        "other things",
+    ),
     "a late sum of another row": (
         lambda a: divided_late(a, lambda o, t: o / t.reshape(B, H, T, 1).swapaxes(1, 2)),
-        None,
+        "other things",
     ),
-    "a late sum that is read": (lambda a: divided_late(a, lambda o, t: o / t + t), None),
-    "a late product with the sum": (lambda a: divided_late(a, lambda o, t: o * t), None),
+    "a late sum that is read": (lambda a: divided_late(a, lambda o, t: o / t + t), "other things"),
+    "a late product with the sum": (lambda a: divided_late(a, lambda o, t: o * t), "other things"),
 }

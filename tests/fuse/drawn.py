@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, NamedSharding
 
-from fuse.compare import fuse_small
+from jax_softmax import fuse
 from jax_softmax._fuse.model import cost
 from support.compiler import in_float64
 
@@ -35,6 +35,7 @@ class Program:
     fixed: dict
     description: str
     tolerance: float = 1e-4  # Of an entry, over the size of its row.
+    platform: str = "cpu"  # The one that `fuse` plans for.
 
 
 def _pattern(array):
@@ -171,7 +172,9 @@ def whatever_it_costs():
 def _is_rewritten(program):
     """One that `fuse` leaves as it is would test nothing."""
     with whatever_it_costs():
-        report = fuse_small(program.function).explain(program.floats, program.fixed)
+        report = fuse(program.function, platform=program.platform).explain(
+            program.floats, program.fixed
+        )
     return any(finding.kernel for finding in report)
 
 
@@ -193,7 +196,7 @@ def check_draw(draw, seed):
             mesh = "no mesh"  # JAX has no rule for some of the program's own steps.
             stock = jax.jit(transform(function))(*arguments)
         with _placed(arguments, MESHES[mesh]) as placed, whatever_it_costs():
-            lowered = jax.jit(transform(fuse_small(function))).lower(*placed)
+            lowered = jax.jit(transform(fuse(function, platform=program.platform))).lower(*placed)
             actual = lowered.compile()(*placed)
         assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, stock)
         triples = zip(

@@ -50,7 +50,7 @@ def restricted(layout: Layout, shape: Shape) -> Layout:
 
 def after(layout: Layout | None, views: Iterable[View]) -> Layout | None:
     """The layout of the views' result. None if they cut, repeat or interleave entries."""
-    for view in views:
+    for view in (view for view in views if not view.is_idle):
         if layout is None or view.kind not in ("transpose", "reshape"):
             return None
         is_transpose = view.kind == "transpose"

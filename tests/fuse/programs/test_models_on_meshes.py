@@ -16,6 +16,7 @@ from fuse.compare import assert_alike, fuse_small, kernels_in, wide
 from support import h100, random_values
 
 __all__ = ["at_any_size"]
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 P = jax.P
 B, T, K, G, D, WIDTH = 4, 64, 2, 2, 8, 16
@@ -26,12 +27,6 @@ SPECS = {  # Of the batch, the heads' projections and the embedding.
 }
 _KINDS = "all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute"
 _COLLECTIVE = rf"= (.*?) (?:{_KINDS})(?:-start)?\("
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
 
 
 def mesh_of(kind=AxisType.Auto):

@@ -67,6 +67,7 @@ def test_a_near_miss_is_left_with_its_reason(name, at_any_size):
         ("a chain of masks", {"where": (B, 1, 1, S)}),
         ("decoding", {"query": (B, 1, H, D), "lengths": (B,), "where": None}),
         ("decoding with the heads first", {"key": (B, K, S, 1, D)}),
+        ("decoding with the keys first", {"key": (S, K * B, D)}),
         ("an added mask and a bias", {"bias": (1, H, T, S), "where": (B, 1, T, S)}),
         ("dropout by a product", {"dropout_mask": (1, 1, T, S)}),
     ],

@@ -35,11 +35,12 @@ def find(facts: Facts) -> Iterator[Verdict]:
 def _softmaxes(facts: Facts) -> Iterator[tuple[Subject, Softmax]]:
     for subject in facts.subjects(facts.softmaxes):
         if subject.function == "softmax":
-            _, distribution, clears_empty_rows = facts.softmaxes[subject.value][:3]
-            yield subject, Softmax(subject.value, distribution, clears_empty_rows)
+            found = facts.softmaxes[subject.value]
+            yield subject, Softmax(subject.value, found.distribution, found.clears_empty_rows)
     whole = {found.distribution for found in facts.softmaxes.values()}
     for value, total in normalisers.totals(facts.graph, facts.terms).items():
-        if total.distribution not in whole:
+        results = (result for user in total.exponentials.users for result in user.outputs)
+        if total.distribution not in whole and facts.normalisers.keys().isdisjoint(results):
             subject = Subject(total.exponentials, "softmax", total.exponentials.shape)
             yield subject, Softmax(total.exponentials, total.distribution, total=value)
 
@@ -51,8 +52,7 @@ def _propose(
     readings = list(matcher.readings(softmax))
     found = [reading for reading in readings if isinstance(reading, Attention)]
     if not found:
-        for refusal in readings:
-            assert isinstance(refusal, Refusal)
+        if refusal := next((r for r in readings if isinstance(r, Refusal)), None):
             raise refusal
         return None
     # A bias may come from a product too, which would make far larger operands.
@@ -82,7 +82,9 @@ def _problem(attention: Attention) -> cost.Problem:
     roles, masks = attention.roles, attention.masks
     depths = extent(roles.depth), extent(roles.value_depth)
     shapes = masks.where_shape, joint_shape(attention.dropout)
-    bias, bias_shape = masks.bias, masks.bias_shape
+    bias, bias_shape, key = masks.bias, masks.bias_shape, attention.key
+    is_sliced = key.value.origin == "sliced" or key.value.made_by("slice", "dynamic_slice")
+    is_moved = bool(is_sliced) or key.factors != finest(*roles.of_key)
     return cost.Problem(
         batch=extent(finest(*roles.batch)),
         queries=extent(roles.queries),
@@ -91,9 +93,8 @@ def _problem(attention: Attention) -> cost.Problem:
         key_heads=extent(roles.key_heads),
         depths=depths,
         score_bytes=attention.path.first.outputs[0].dtype.itemsize,
-        is_repeated=attention.key.is_repeated,
-        is_copied=attention.key.factors != finest(*roles.of_key)
-        or any(d % DEPTH_STEP for d in depths),
+        is_repeated=key.is_repeated,
+        is_copied=is_moved or any(depth % DEPTH_STEP for depth in depths),
         has_softcap=bool(attention.softcap),
         has_dropout=bool(attention.dropout),
         band=masks.band,

@@ -32,7 +32,7 @@ class Problem(NamedTuple):
     depths: tuple[int, int]  # Of the keys and of the values.
     score_bytes: int  # Of one score as the code stores it.
     is_repeated: bool  # Whether the code repeats its keys for each head.
-    is_copied: bool  # Whether we must copy them, to pad or to transpose them.
+    is_copied: bool  # Whether we must copy them, to slice, pad or transpose them.
     has_softcap: bool
     has_dropout: bool
     band: Band | None

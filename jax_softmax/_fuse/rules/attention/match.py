@@ -68,13 +68,16 @@ class Matcher:
             try:
                 links = paths.without_slice(later, logits, axes[0], start) if column else later
                 path = paths.line_up(first, earlier, logits, axes, links)
-                total = softmax.total
-                if path and (not total or paths.divides_result(path, total, self._terms)):
+                if path:
                     yield self._described(path, softmax, column)
             except Refusal as refusal:
                 yield refusal
 
     def _described(self, path: Path, softmax: Softmax, column: Value | None) -> Attention:
+        if softmax.total and not paths.divides_result(path, softmax.total, self._terms):
+            raise Refusal(
+                "the row's sum does other things than divide the result", softmax.total.node
+            )
         query, key = (operands.source_of(o, self._terms, True) for o in (path.query, path.key))
         value = operands.source_of(path.value, self._terms, False)
         operands.check_precision(path, query, key, value)
@@ -104,12 +107,15 @@ class Matcher:
             scores.multiply(op, lined_up(scalar, ((),) * len(scalar.shape)), path.first)
         for step in path.before:
             scores.then(step, [lined_up(*operand) for operand in others[step]])
-        if mask and softmax.weights.node:
-            conditions = tuple(indices.conditions(lined_up(mask, of_logits)))
-            scores.select(conditions, -math.inf, softmax.weights.node)
-            weights.conditions += conditions if softmax.clears_empty_rows else ()
+        own = tuple(indices.conditions(lined_up(mask, of_logits))) if mask else ()
+        scores.select(own, -math.inf, softmax.weights.node or path.first)
+        weights.conditions += own if softmax.clears_empty_rows else ()
         for step in path.after:
             weights.then(step, [lined_up(*operand) for operand in others[step]])
+        if softmax.total and not set(own) <= set(weights.conditions):
+            raise Refusal(
+                "the row's sum leaves out keys that the product takes", softmax.total.node
+            )
 
         settled, dropout = masks.settle(scores, weights.conditions, bool(sink), shape)
         scale, softcap = _scale_then_cap(scores, path)

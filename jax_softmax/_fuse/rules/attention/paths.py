@@ -130,6 +130,8 @@ def line_up(
     first: Node, earlier: Sequence[Link], logits: Value, axes: Sequence[int], later: Sequence[Link]
 ) -> Path | None:
     """None unless one factor of the first product gives the keys, and the second sums over them."""
+    if any(0 in value.shape for value in (*first.inputs, *later[-1].node.inputs)):
+        return None
     start = factors.new_layout(logits.shape)
     keys = factors.finest(*(start[axis] for axis in axes))
     scores, before = _followed(start, earlier[::-1], is_backward=True)

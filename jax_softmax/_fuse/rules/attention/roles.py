@@ -67,7 +67,8 @@ def assign(
     by_head = {factor for own in of_sink for factor in finest(*own)}
 
     def badness(roles: Roles) -> tuple[int, ...]:
-        entries = extent(finest(*roles.of_key)) + extent(finest(*roles.of_value))
+        copies = 1 + (key.factors != finest(*roles.of_key))
+        entries = copies * (extent(finest(*roles.of_key)) + extent(finest(*roles.of_value)))
         for own in dependences:
             entries += extent(finest(*(axis for axis in roles.of_scores if own & set(axis))))
         count, is_transposed = extent(roles.queries), query.factors != finest(*roles.of_query)
@@ -91,7 +92,8 @@ def _choices(path: Path, query: Source, key: Source, value: Source) -> Iterator[
         for source in (key, value)
         for factor in itertools.dropwhile(lambda factor: factor not in keys, source.factors)
     ]
-    heads = tuple(factor for factor in rows if factor in inner)
+    stored = [factor for factor in dict.fromkeys((*key.factors, *rows)) if factor in rows]
+    heads = tuple(factor for factor in stored if factor in inner)
     orders = rows, [factor for factor in finest(*path.logits.layout) if factor not in keys]
     ends = itertools.combinations(range(len(rows) + 1), 2)
     runs = (order[start:stop] for start, stop in ends for order in orders)
@@ -99,5 +101,5 @@ def _choices(path: Path, query: Source, key: Source, value: Source) -> Iterator[
         rest = [factor for factor in shared if factor not in queries]
         for count, start in itertools.product(range(len(heads) + 1), range(len(rest) + 1)):
             key_heads, group = heads[count:], tuple(rest[start:])
-            batch = tuple((f,) for f in rows if f not in (*queries, *key_heads, *group))
+            batch = tuple((f,) for f in stored if f not in (*queries, *key_heads, *group))
             yield Roles(batch, tuple(queries), key_heads, group, keys, depth, value_depth)
