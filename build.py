@@ -170,20 +170,22 @@ def build_extension(environment: Environment) -> None:
 def build_wheel(environment: Environment, arguments: list[str]) -> None:
     os.environ.setdefault("JAX_SOFTMAX_CUDA", "on")
     os.environ.setdefault("CUDAARCHS", toolchain.RELEASE_ARCHITECTURES)
-    pip_wheel = ["-m", "pip", "wheel", "--verbose", "--no-deps", *arguments, ROOT, "--wheel-dir"]
+    pip_wheel = ["-m", "pip", "wheel", "--verbose", "--no-deps", *arguments, str(ROOT)]
     if environment.venv is None:
-        environment.run(environment.python, *pip_wheel, "dist", "--no-build-isolation")
+        environment.run(
+            environment.python, *pip_wheel, "--wheel-dir", "dist", "--no-build-isolation"
+        )
         return
     prefix = BUILD / f"manylinux-{fingerprint(manylinux.PACKAGES)}"
     if not (prefix / "complete").exists():
         only_conda_forge = ["--override-channels", "--channel", "conda-forge"]
-        create = ["micromamba", "create", "--yes", "--prefix", prefix, *only_conda_forge]
+        create = ["micromamba", "create", "--yes", "--prefix", str(prefix), *only_conda_forge]
         environment.run(*create, *manylinux.PACKAGES)
         (prefix / "complete").touch()
     os.environ |= manylinux.variables(prefix)
     tools = Environment(prefix)
     with tempfile.TemporaryDirectory() as folder:
-        tools.run(tools.python, *pip_wheel, folder)
+        tools.run(tools.python, *pip_wheel, "--wheel-dir", folder)
         # It fails if the extension needs anything that such a system lacks.
         repair = ["auditwheel", "repair", "--plat", manylinux.TAG, "--only-plat"]
         tools.run(*repair, "--wheel-dir", "dist", *Path(folder).glob("*.whl"))
