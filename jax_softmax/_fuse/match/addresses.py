@@ -33,19 +33,21 @@ def columns_of(node: Node, terms: Terms, width_of: Callable[[Value], int | None]
     if not is_single or [part.shape for part in parts] != [(*listed, 1)] * len(indexed):
         return None
 
-    columns, starts = None, np.zeros((), int)
+    columns: Value | None = None
+    starts: Any = 0
     for axis, along in zip(numbers.operand_batching_dims, batched, strict=True):
         starts = starts + np.indices((*listed, 1), sparse=True)[along] * math.prod(
             shape[axis + 1 :]
         )
     for axis, part in zip(indexed, parts, strict=True):
         term = _unwrapped(terms(part))
-        if axis == len(shape) - 1:
-            splits = [term.args, term.args[::-1]] if term.op == "add" else [(term, None)]
-            columns, term = next(
-                ((c, b) for a, b in splits if (c := _whole(a, part))), (None, None)
-            )
-        constant = np.zeros((), int) if term is None else _evaluated(term)
+        if axis < len(shape) - 1:
+            constant = _evaluated(term)
+        elif term.op == "add":
+            first, second = term.args[:: 1 if _whole(term.args[0], part) else -1]
+            columns, constant = _whole(first, part), _evaluated(second)
+        else:
+            columns, constant = _whole(term, part), np.zeros((), int)
         if constant is None or constant.min() < 0 or constant.max() >= shape[axis]:
             return None
         starts = starts + constant * math.prod(shape[axis + 1 :])
@@ -108,6 +110,6 @@ def _evaluated(term: Term) -> Any:
     if term.op == "select_n":
         return np.where(args[0], args[2], args[1])
     if term.op in ("add", "mul", "cast") and term.dtype != bool:
-        result = sum(args) if term.op == "add" else math.prod(args)
+        result = np.asarray(sum(args) if term.op == "add" else math.prod(args))
         return result if 0 <= result.min() <= result.max() <= np.iinfo(term.dtype).max else None
     return None

@@ -5,12 +5,14 @@ a `Sorted`, which says what it holds at each rank. A step that leaves that order
 """
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 from jax_softmax._fuse.ir.graph import Node, Value
 from jax_softmax._fuse.ir.terms import (
     Term,
 )
+from jax_softmax._fuse.match import addresses
 from jax_softmax._fuse.match.indices import Labels
 
 
@@ -30,6 +32,10 @@ class Ranking:
     def shape(self) -> tuple[int, ...]:
         return (*self.x.shape[:-1], self.length)
 
+    @property
+    def is_whole(self) -> bool:
+        return self.shape == self.x.shape
+
 
 class Nucleus(NamedTuple):
     """The first ranks, up to the one at which the probability reaches `top_p`."""
@@ -39,6 +45,11 @@ class Nucleus(NamedTuple):
     is_strict: bool  # False if the probability must pass `top_p`.
     has_last: bool  # Whether that last rank belongs.
     least: int = 0  # So many ranks belong in any case.
+
+    @property
+    def search(self) -> tuple[Term, float | None, bool]:
+        """Those with the same one share a call of the kernel."""
+        return self.top_p, self.temperature, self.is_strict
 
 
 class Sorted(NamedTuple):
@@ -61,6 +72,21 @@ class Sorted(NamedTuple):
     inside: bool = True
     lacks_first: bool = False  # A roll has put something else at rank 0.
     fill: float = 0.0
+
+    @property
+    def order(self) -> tuple[Ranking, bool]:
+        """Values of one order line up, place by place."""
+        return self.ranking, self.is_descending
+
+    @property
+    def is_plain(self) -> bool:
+        return self.temperature == 1 and not self.lacks_first
+
+    def with_first(self, count: int) -> "Sorted":
+        """This mask, with the first `count` ranks put inside."""
+        assert self.nucleus is not None
+        nucleus = self.nucleus._replace(least=max(count, self.nucleus.least))
+        return self._replace(nucleus=nucleus, lacks_first=False)
 
 
 class Count(NamedTuple):
@@ -87,3 +113,31 @@ class Unsorted(NamedTuple):
 
 
 Result = Count | Entry | Unsorted
+
+
+def nucleus_ending_at(place: Labels, entries: Sorted) -> Nucleus | None:
+    """The nucleus whose last rank the place is, if it is counted from that nucleus's mask."""
+    term, offset, length = addresses.bare(place.columns), 0, entries.ranking.length
+    while term.op in ("add", "sub", "min", "max"):
+        is_swapped = term.op != "sub" and term.args[0].number is not None
+        inner, other = term.args[is_swapped], term.args[not is_swapped].number
+        if other is None:
+            return None
+        if term.op in ("add", "sub"):
+            offset += other if term.op == "add" else -other
+        elif offset or (other < length - 1 if term.op == "min" else other > 0):
+            return None
+        term = addresses.bare(inner)
+    count = entries.ranking.results.get(term.what) if term.op == "leaf" else None
+    if not isinstance(count, Count) or not (place.outside != "fill" or math.isnan(place.fill)):
+        return None
+    mask, nucleus = count.mask, count.mask.nucleus
+    if nucleus is None or nucleus.least > nucleus.has_last or mask.order != entries.order:
+        return None
+    if count.is_argmax:  # In descending order it gives 0 where no rank is outside.
+        is_last = mask.inside and not mask.is_descending and nucleus.has_last and offset == 0
+    elif mask.is_descending:
+        is_last = mask.inside and offset == -nucleus.has_last
+    else:
+        is_last = not mask.inside and offset == nucleus.has_last - 1
+    return nucleus if is_last else None

@@ -21,7 +21,15 @@ from jax_softmax._fuse.ir.views import View, views_of
 from jax_softmax._fuse.match import addresses, indices
 from jax_softmax._fuse.match.indices import Labels
 from jax_softmax._fuse.match.normalisers import Normalised, uncast
-from jax_softmax._fuse.match.rankings import Count, Entry, Nucleus, Ranking, Sorted, Unsorted
+from jax_softmax._fuse.match.rankings import (
+    Count,
+    Entry,
+    Nucleus,
+    Ranking,
+    Sorted,
+    Unsorted,
+    nucleus_ending_at,
+)
 
 _COMPARISONS = {"lt": (True, True), "le": (True, False), "gt": (False, True), "ge": (False, False)}
 
@@ -64,7 +72,7 @@ class _Follower:
 
     def _plain(self, value: Value, *kinds: str) -> Sorted | None:
         found = self._get(value, *kinds)
-        return found if found and _is_plain(found) else None
+        return found if found and found.is_plain else None
 
     def _number(self, value: Value) -> float | None:
         return self._terms(value).number
@@ -84,9 +92,9 @@ class _Follower:
             return
         if columns := self._get(x, "columns"):
             for source, value in zip(carried, node.outputs[1:], strict=True):
-                if _is_whole(columns) and self._is_columns(source, is_reversed=False):
+                if columns.ranking.is_whole and self._is_columns(source, is_reversed=False):
                     self._note(value, columns._replace(kind="ranks"))
-                elif _is_whole(columns):
+                elif columns.ranking.is_whole:
                     self._unsort(value, source, columns)
             return
         if not _is_float_rows(x, len(x.shape) - 1):
@@ -152,7 +160,7 @@ class _Follower:
 
     def _shares(self, value: Value) -> Sorted | None:
         """Sorted probabilities, whether the softmax came before the sort or after it."""
-        if (found := self._plain(value, "entries")) and _is_whole(found):
+        if (found := self._plain(value, "entries")) and found.ranking.is_whole:
             source = self._normalisers.get(uncast(found.ranking.x))
             is_softmax = source and _is_row_softmax(source)
             return found._replace(kind="probability", temperature=None) if is_softmax else None
@@ -168,7 +176,13 @@ class _Follower:
 
     def _at_sub(self, node: Node) -> Sorted | None:
         mass, own = self._get(node.inputs[0], "mass"), self._shares(node.inputs[1])
-        if mass and own and mass.has_own and mass[1:4] == own[1:4]:
+        if (
+            mass
+            and own
+            and mass.has_own
+            and mass.order == own.order
+            and mass.temperature == own.temperature
+        ):
             return mass._replace(has_own=False)
         return None
 
@@ -198,7 +212,7 @@ class _Follower:
         for first, second in (masks, masks[::-1]):
             if first and second and first.nucleus and first.inside == (node.name == "or"):
                 least = first.nucleus.least
-                if least and _with_first(second, least) == first:
+                if least and second.with_first(least) == first:
                     return first
         return None
 
@@ -213,7 +227,7 @@ class _Follower:
         is_inside = (
             mask and self._number(first) == mask.inside and rest.shape[-1] < mask.ranking.length
         )
-        return _with_first(mask, 1) if mask and is_inside else mask
+        return mask.with_first(1) if mask and is_inside else mask
 
     def _shifted(self, value: Value) -> Sorted | None:
         """If the value is a mask without its last entry: that mask, one rank later."""
@@ -235,7 +249,7 @@ class _Follower:
             return None
         other, kept = node.inputs[1:][:: 1 if mask.inside else -1]
         entries, fill = self._plain(kept, "entries"), self._number(other)
-        if not entries or entries[1:3] != mask[1:3] or fill is None:
+        if not entries or entries.order != mask.order or fill is None:
             return None
         return entries._replace(kind="masked", nucleus=mask.nucleus, fill=fill)
 
@@ -257,13 +271,21 @@ class _Follower:
 
     def _at_reduce_min(self, node: Node) -> None:
         found = self._plain(node.inputs[0], "entries", "masked")
-        if not found or not _reduces_rows(node) or (found.kind == "entries" and _is_whole(found)):
+        if (
+            not found
+            or not _reduces_rows(node)
+            or (found.kind == "entries" and found.ranking.is_whole)
+        ):
             return
         nucleus, results = found.nucleus, found.ranking.results
         if nucleus is None:
             last = number(found.ranking.length - 1, len(found.ranking.shape), INT32)
             results[node.outputs[0]] = Entry(True, Labels(last, "clip"), is_minimum=True)
-        elif _ends_at_last(nucleus) and found.fill >= float(jnp.finfo(node.inputs[0].dtype).max):
+        elif (
+            nucleus.has_last
+            and nucleus.least <= 1
+            and found.fill >= float(jnp.finfo(node.inputs[0].dtype).max)
+        ):
             results[node.outputs[0]] = Entry(True, None, nucleus, is_minimum=True)
 
     def _at_slice(self, node: Node) -> None:
@@ -284,7 +306,7 @@ class _Follower:
         source, result = node.inputs[0], node.outputs[0]
         found = self._plain(source, "entries")
         if found and (place := indices.gathered_labels(node, len(source.shape) - 1, self._terms)):
-            nucleus = _nucleus_ending_at(place, found)
+            nucleus = nucleus_ending_at(place, found)
             found.ranking.results[result] = Entry(found.is_descending, place, nucleus)
             return None
         order = self._addressed(node)
@@ -309,9 +331,9 @@ class _Follower:
         length = mask.ranking.length
         if self._number(updates) == mask.inside:
             is_first = places.start == 0 if mask.is_descending else places.stop == length
-            return _with_first(mask, len(places)) if is_first else None
+            return mask.with_first(len(places)) if is_first else None
         shifted = self._shifted(updates) if places == range(1, length) else None
-        return shifted if shifted and shifted[1:3] == mask[1:3] else None
+        return shifted if shifted and shifted.order == mask.order else None
 
     def _addressed(self, node: Node) -> Sorted | None:
         def width_of(value: Value) -> int | None:
@@ -321,46 +343,18 @@ class _Follower:
             return found.ranking.x.shape[-1] if found and is_order and is_alike else None
 
         columns = addresses.columns_of(node, self._terms, width_of)
-        return columns and self._sorted[columns]
+        return self._sorted[columns] if columns else None
 
     def _unsort(
         self, result: Value, source: Value, order: Sorted, background: Term | None = None
     ) -> None:
         found, constant = self._sorted.get(source), self._number(source)
-        background = None if _is_whole(order) else background
-        if found and found.kind in ("entries", "mask", "masked") and _is_plain(found):
-            if found[1:3] == order[1:3]:
+        background = None if order.ranking.is_whole else background
+        if found and found.kind in ("entries", "mask", "masked") and found.is_plain:
+            if found.order == order.order:
                 order.ranking.results[result] = Unsorted(found, background)
         elif constant is not None and background:
             order.ranking.results[result] = Unsorted(constant, background)
-
-
-def _nucleus_ending_at(place: Labels, entries: Sorted) -> Nucleus | None:
-    """The nucleus whose last rank the place is, if it is counted from that nucleus's mask."""
-    term, offset, length = addresses.bare(place.columns), 0, entries.ranking.length
-    while term.op in ("add", "sub", "min", "max"):
-        is_swapped = term.op != "sub" and term.args[0].number is not None
-        inner, other = term.args[is_swapped], term.args[not is_swapped].number
-        if other is None:
-            return None
-        if term.op in ("add", "sub"):
-            offset += other if term.op == "add" else -other
-        elif offset or (other < length - 1 if term.op == "min" else other > 0):
-            return None
-        term = addresses.bare(inner)
-    count = entries.ranking.results.get(term.what) if term.op == "leaf" else None
-    if not isinstance(count, Count) or not (place.outside != "fill" or math.isnan(place.fill)):
-        return None
-    mask, nucleus = count.mask, count.mask.nucleus
-    if nucleus is None or nucleus.least > nucleus.has_last or mask[1:3] != entries[1:3]:
-        return None
-    if count.is_argmax:  # In descending order it gives 0 where no rank is outside.
-        is_last = mask.inside and not mask.is_descending and nucleus.has_last and offset == 0
-    elif mask.is_descending:
-        is_last = mask.inside and offset == -nucleus.has_last
-    else:
-        is_last = not mask.inside and offset == nucleus.has_last - 1
-    return nucleus if is_last else None
 
 
 def _columns_set(scatter: Node, start: float | None) -> range | None:
@@ -372,24 +366,6 @@ def _columns_set(scatter: Node, start: float | None) -> range | None:
         return None
     places = range(int(start), int(start) + math.prod(updates.shape) // rows)
     return places if places.start >= 0 and places.stop <= operand.shape[-1] else None
-
-
-def _with_first(mask: Sorted, count: int) -> Sorted:
-    assert mask.nucleus is not None
-    nucleus = mask.nucleus._replace(least=max(count, mask.nucleus.least))
-    return mask._replace(nucleus=nucleus, lacks_first=False)
-
-
-def _ends_at_last(nucleus: Nucleus) -> bool:
-    return nucleus.has_last and nucleus.least <= 1
-
-
-def _is_plain(found: Sorted) -> bool:
-    return found.temperature == 1 and not found.lacks_first
-
-
-def _is_whole(found: Sorted) -> bool:
-    return found.ranking.shape == found.ranking.x.shape
 
 
 def _is_float(dtype: jnp.dtype) -> bool:

@@ -26,7 +26,7 @@ class _Edge(NamedTuple):
 
     threshold: Array
     above: Array
-    ties: Array
+    ties: Any
 
 
 class UnsortedRows:
@@ -35,7 +35,8 @@ class UnsortedRows:
     def __init__(self, ranking: Ranking, arrays: Arrays) -> None:
         self._ranking, self._arrays = ranking, arrays
         self._edges: dict[Any, _Edge] = {}
-        self._x = jnp.asarray(arrays[ranking.x])
+        # XLA may skip a 16-bit rounding where it computes `x` again, and ties would then differ.
+        self._x = jax.lax.optimization_barrier(jnp.asarray(arrays[ranking.x]))
         self._frozen = jax.lax.stop_gradient(self._x)
         # A NaN ranks at one end, as an infinity does.
         self._keys = jnp.where(
@@ -126,14 +127,14 @@ class UnsortedRows:
         return _Edge(threshold, above, count - above)
 
     def _nucleus_edge(self, nucleus: Nucleus) -> _Edge:
-        if nucleus[:3] not in self._edges:
-            self._edges[nucleus[:3]] = self._search(nucleus)
-        return self._edges[nucleus[:3]]
+        if nucleus.search not in self._edges:
+            self._edges[nucleus.search] = self._search(nucleus)
+        return self._edges[nucleus.search]
 
     def _search(self, nucleus: Nucleus) -> _Edge:
         """With its last rank. The threshold of a row that holds a NaN is NaN."""
         logits, top_p = self._frozen, jax.lax.stop_gradient(nucleus.top_p(self._arrays))
-        if self._ranking.shape != self._x.shape:
+        if not self._ranking.is_whole:
             logits = jnp.where(self._is_ranked, logits, -jnp.inf)
         if nucleus.temperature is None:
             logits = jnp.log(logits.astype(jnp.float32))

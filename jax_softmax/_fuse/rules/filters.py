@@ -54,8 +54,8 @@ def _propose(facts: Facts, ranking: Ranking, subjects: list[Subject]) -> Candida
         return [known[value] for value in results]
 
     leaves = (leaf for r in results.values() for term in _operands(r) for leaf in term.leaves())
-    nuclei = {nucleus[:2] for result in results.values() if (nucleus := _nucleus(result))}
-    has_top_k = ranking.shape != ranking.x.shape or not nuclei
+    nuclei = {nucleus.search for result in results.values() if (nucleus := _nucleus(result))}
+    has_top_k = not ranking.is_whole or not nuclei
     return Candidate(
         subjects=subjects,
         inputs=[value for value in dict.fromkeys([ranking.x, *leaves]) if value not in results],
@@ -98,9 +98,9 @@ def _operands(result: Result) -> Iterator[Term]:
 def _estimate(speeds: Speeds, ranking: Ranking) -> Estimate:
     entries, itemsize = math.prod(ranking.x.shape), ranking.x.dtype.itemsize
     results = ranking.results.values()
-    searches = len({nucleus[:2] for result in results if (nucleus := _nucleus(result))})
+    searches = len({nucleus.search for result in results if (nucleus := _nucleus(result))})
     searches += sum(isinstance(result, Entry) and not result.nucleus for result in results)
-    is_partial = ranking.shape != ranking.x.shape
+    is_partial = not ranking.is_whole
     searches += is_partial and any(isinstance(r, Unsorted) or _nucleus(r) for r in results)
     ours = searches * (entries * speeds.filter_entry + speeds.filter_launches)
     if is_partial and ranking.length <= speeds.widest_quick_top_k[itemsize]:

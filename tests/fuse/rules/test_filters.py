@@ -168,7 +168,9 @@ def assert_same(function, *args, transform=lambda function: function):
     text = lowered.as_text()
     assert "jax_softmax_filter_logits" in text, fuse(function).explain(*args)
     assert "stablehlo.sort" not in text and "top_k" not in text
-    sides = lowered.compile()(*args), jax.jit(transform(function))(*args)
+    # Otherwise XLA's own 16-bit results depend on how it happens to fuse the steps.
+    stock = jax.jit(transform(function), compiler_options={"xla_allow_excess_precision": False})
+    sides = lowered.compile()(*args), stock(*args)
     for actual, expected in zip(*map(jax.tree.leaves, sides), strict=True):
         assert actual.dtype == expected.dtype
         np.testing.assert_array_equal(actual.astype(np.float32), expected.astype(np.float32))
@@ -200,6 +202,11 @@ def test_the_same_key_draws_the_same_token(p, backend):
     x = logits(jnp.bfloat16)
     x[4, 9] = np.inf
     assert_same(draw, x, np.float32(p))
+
+
+@pytest.mark.backends("cpu", "cuda")
+def test_ties_that_a_16_bit_temperature_makes_are_cut_alike(backend):
+    assert_same(lambda x: sorted_back(flat_top_k(x / 0.8), 0.9), logits(jnp.bfloat16))
 
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
