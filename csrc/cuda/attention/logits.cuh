@@ -18,10 +18,17 @@ __device__ __forceinline__ float power_of_two(float exponent) {
   return result;
 }
 
-// The GPU's own tanh has only 11 bits, and a cap multiplies its error.
-__device__ __forceinline__ float accurate_tanh(float x) {
-  const float far = fmaf(Math::reciprocal(power_of_two(x * (2 * kLog2E)) + 1), -2, 1);
-  return fabsf(x) < 0.0625f ? x * fmaf(x * x, -1.0f / 3, 1) : far;
+// The GPU's own tanh has only 11 bits, and a cap multiplies its error. These are within 1e-6.
+inline constexpr float kSmallForTanh = 0.5f;
+
+__device__ __forceinline__ float tanh_of_small(float x) {
+  const float square = x * x;
+  return x * fmaf(fmaf(fmaf(-0.044789456f, square, 0.13206714f), square, -0.33328265f), square, 1);
+}
+
+__device__ __forceinline__ float tanh_of_any(float x) {
+  const float of_large = fmaf(Math::reciprocal(power_of_two(x * (2 * kLog2E)) + 1), -2, 1);
+  return fabsf(x) < kSmallForTanh ? tanh_of_small(x) : of_large;
 }
 
 // The logits of one group. A tile holds them divided by `unit`. That is the scale where it can be,
@@ -56,15 +63,23 @@ class Logits {
   template <class OnSlope>
   __device__ __forceinline__ void apply(Fragment<C::kColumns>& tile, OnSlope on_slope) const {
     if (defers_scale()) return;
-    if (has_softcap()) {
-      const float inward = scale * Math::reciprocal(in_.softcap);
+    const float factor = has_softcap() ? scale * Math::reciprocal(in_.softcap) : scale;
+    tile.each([&](float& entry, int, int) { entry = __fmul_rn(entry, factor); });
+    if (!has_softcap()) return;
+    const auto cap = [&](auto tanh) {
       tile.each([&](float& entry, int row, int column) {
-        const float share = accurate_tanh(entry * inward);
+        const float share = tanh(entry);
         entry = __fmul_rn(share, in_.softcap);
         on_slope(row, column, fmaf(-share, share, 1));
       });
+    };
+    // Most tiles lie far below the cap, and then need no exponentials here.
+    float largest[2] = {};
+    tile.each([&](float entry, int row, int) { largest[row] = fmaxf(largest[row], fabsf(entry)); });
+    if (__all_sync(kAllLanes, fmaxf(largest[0], largest[1]) < kSmallForTanh)) {
+      cap([](float x) { return tanh_of_small(x); });
     } else {
-      tile.each([&](float& entry, int, int) { entry = __fmul_rn(entry, scale); });
+      cap([](float x) { return tanh_of_any(x); });
     }
   }
 
