@@ -17,9 +17,10 @@ _XLA_READ, _XLA_COPY = 1.2, 3
 # Ours, in microseconds of one of an H200's multiprocessors.
 _MULTIPROCESSORS, _BYTES_A_MICROSECOND = 132, 4.4e6
 _TILE = 128  # A block takes this many queries of one head, and as many keys at a time.
-_TILE_TIMES = {64: (1.4, 3.8), 128: (1.8, 5.7), 256: (3.6, 11.4)}  # Forward and back, by depth.
-_BLOCK_TIME, _DECODING_LAUNCH = 5.0, 8.0
-_BIAS_SLOWDOWN, _SOFTCAP_OR_DROPOUT_SLOWDOWN = 1.5, 2
+_TILE_TIMES = {64: (1.15, 3.05), 128: (1.85, 5.6), 256: (3.7, 11.2)}  # Each way, by depth.
+_BLOCK_TIME, _DECODING_LAUNCH = 3.6, 8.0
+# What each option adds to a tile's time, as a share of it, forward and backward.
+_BIAS, _SOFTCAP_OR_DROPOUT = (1, 2), (1, 0.7)
 _FEW_QUERIES = 64  # Up to this many, a block takes those of all the heads in a group.
 
 
@@ -82,10 +83,12 @@ def _ours(problem: Problem, rows: int, of_queries: int, of_keys: int, speeds: Sp
 
 def _kernel_times(problem: Problem) -> tuple[float, float]:
     """Forward and backward."""
-    slowdown = _BIAS_SLOWDOWN if problem.bias_bytes else 1
-    slowdown *= _SOFTCAP_OR_DROPOUT_SLOWDOWN if problem.has_softcap or problem.has_dropout else 1
+    has_bias, others = bool(problem.bias_bytes), problem.has_softcap + problem.has_dropout
     depth = min(size for size in _TILE_TIMES if size >= max(problem.depths))
-    forward_tile, backward_tile = (time * slowdown for time in _TILE_TIMES[depth])
+    forward_tile, backward_tile = (
+        time * (1 + has_bias * bias + others * other)
+        for time, bias, other in zip(_TILE_TIMES[depth], _BIAS, _SOFTCAP_OR_DROPOUT, strict=True)
+    )
 
     heads = problem.batch * problem.heads
     tiles = heads * _tiles(problem)
@@ -101,7 +104,7 @@ def _kernel_times(problem: Problem) -> tuple[float, float]:
     group = problem.queries * problem.heads // problem.key_heads
     blocks = problem.batch * problem.key_heads * math.ceil(group / _FEW_QUERIES)
     work = blocks * math.ceil(problem.keys / _TILE) * forward_tile * _FEW_QUERIES / _TILE
-    starting = max(blocks - _MULTIPROCESSORS, 0) * _BLOCK_TIME / 2  # Two share a multiprocessor.
+    starting = max(blocks - _MULTIPROCESSORS, 0) * _BLOCK_TIME
     return (work + starting) / _MULTIPROCESSORS, backward
 
 

@@ -212,9 +212,14 @@ def _with_flags(masks: Masks, shape: tuple[int, ...]) -> Masks:
     bias, is_far = masks.bias, masks.fill is None or masks.fill <= _FAR
     is_like_a_mask = bias is not None and bias.shape[-3] == 1 < bias.shape[-1]
     reads_bias = is_like_a_mask and is_far and not band and not lengths
-    return dataclasses.replace(
+    masks = dataclasses.replace(
         masks, conditions=conditions, band=band, lengths=lengths, reads_bias=reads_bias
     )
+    # A fill costs a launch, which is needless if it can never have weight.
+    is_idle = not bias and (masks.fill or 0) <= _LOWEST / 2
+    if is_idle and _keeps_a_key_in_each_row(masks, shape):
+        return dataclasses.replace(masks, fill=None)
+    return masks
 
 
 def _lengths(condition: Term, shape: tuple[int, ...]) -> Term | None:
