@@ -20,14 +20,14 @@ def policy_loss(*arrays, **options):
     return (jnp.exp(log_p) + entropy).mean()
 
 
-def compiled(tokens, wanted, tied=False, function=linear_cross_entropy):
+def compiled(tokens, wanted, tied=False, function=linear_cross_entropy, classes=CLASSES):
     def loss(hidden, weights, labels):
         return function(hidden, weights.T if tied else weights, labels, backend="cuda")
 
     return compile_for_h100(
         jax.value_and_grad(loss, wanted),
         jax.ShapeDtypeStruct((tokens, FEATURES), jnp.bfloat16),
-        jax.ShapeDtypeStruct((CLASSES, FEATURES) if tied else (FEATURES, CLASSES), jnp.bfloat16),
+        jax.ShapeDtypeStruct((classes, FEATURES) if tied else (FEATURES, classes), jnp.bfloat16),
         jax.ShapeDtypeStruct((tokens,), jnp.int32),
     )
 
@@ -49,3 +49,10 @@ def test_a_frozen_embedding_has_no_sum_and_no_copy():
     program = compiled(5000, 0, tied=True)
     assert program.memory_analysis().temp_size_in_bytes <= CHUNK
     assert not re.search(rf"f32\[{FEATURES},{CLASSES}\]", program.as_text())
+
+
+def test_the_gradients_products_get_an_odd_vocabulary_padded():
+    text = compiled(5000, (0, 1), tied=True, classes=50257).as_text()
+    assert (
+        f"f32[{FEATURES},50304]" in text and f"f32[{FEATURES},50257]" not in text.split("ENTRY")[1]
+    )

@@ -9,11 +9,12 @@ namespace {
 
 constexpr int kWarps = 4, kHalves = kMarkedSide / kWordBits;
 
-__global__ void __launch_bounds__(kWarps * 32) pack_mask_kernel(const MaskPacking problem) {
+__global__ void __launch_bounds__(kWarps * 32)
+    pack_mask_kernel(const MaskPacking problem, Divisor by_down, Divisor by_across) {
   const int queries = problem.queries, keys = problem.keys;
   const int down = ceil_div(queries, kMarkedSide), across = ceil_div(keys, kMarkedSide);
   const int64_t square = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;
-  const int64_t line = square / across, head = line / down;
+  const int64_t line = by_across.divide(square), head = by_down.divide(line);
   if (head >= problem.heads) return;
   const int top = (line - head * down) * kMarkedSide, left = (square - line * across) * kMarkedSide;
   const uint8_t* mask = problem.mask + head * queries * keys;
@@ -23,13 +24,18 @@ __global__ void __launch_bounds__(kWarps * 32) pack_mask_kernel(const MaskPackin
     // Entries outside the mask repeat its edge. That leaves the marks right, and it broadcasts.
     uint32_t of_key[kHalves] = {};
     const int rows = min(kWordBits, queries - query);
-    for_each_index<kHalves>([&](int half) {
-      const uint8_t* column =
-          mask + int64_t{query} * keys + min(left + half * kWordBits + lane(), keys - 1);
-      for_each_index<kWordBits>([&](int row) {
-        of_key[half] |= (__ldg(column + int64_t{min(row, rows - 1)} * keys) != 0) << row;
+    const auto read_row = [&](int row, uint32_t bits) {
+      const uint8_t* entries = mask + int64_t{query + row} * keys;
+      for_each_index<kHalves>([&](int half) {
+        of_key[half] |= __ldg(entries + min(left + half * kWordBits + lane(), keys - 1)) ? bits : 0;
       });
-    });
+    };
+    if (rows == kWordBits) {
+      for_each_index<kWordBits>([&](int row) { read_row(row, 1u << row); });
+    } else {
+#pragma unroll 4
+      for (int row = 0; row < rows; ++row) read_row(row, (row + 1 < rows ? 1u : ~0u) << row);
+    }
     for_each_index<kHalves>([&](int half) {
       const int key = left + half * kWordBits;
       marks |= (of_key[half] != 0 ? kKeepsSome : 0) | (of_key[half] != ~0u ? kMasksSome : 0);
@@ -59,10 +65,11 @@ __global__ void __launch_bounds__(kWarps * 32) pack_mask_kernel(const MaskPackin
 }  // namespace
 
 std::string launch_pack_mask(const MaskPacking& problem, void* stream) {
-  const int64_t squares =
-      problem.heads * ceil_div(problem.queries, kMarkedSide) * ceil_div(problem.keys, kMarkedSide);
-  const Grid grid{ceil_div<int64_t>(squares, kWarps), kWarps * 32};
-  return message_of(enqueue(pack_mask_kernel, grid, static_cast<cudaStream_t>(stream), problem));
+  const int down = ceil_div(problem.queries, kMarkedSide),
+            across = ceil_div(problem.keys, kMarkedSide);
+  const Grid grid{ceil_div<int64_t>(problem.heads * down * across, kWarps), kWarps * 32};
+  return message_of(enqueue(pack_mask_kernel, grid, static_cast<cudaStream_t>(stream), problem,
+                            Divisor(down), Divisor(across)));
 }
 
 }  // namespace jax_softmax::cuda::attention

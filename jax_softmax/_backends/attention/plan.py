@@ -125,9 +125,10 @@ def group_pieces(settings: Settings, sizes: Sizes, devices: int) -> int:
         return 1
     tile = _TILE if sizes.depth <= 128 else _TILE // 2
     blocks = _ceil_div(sizes.sequences * sizes.key_heads, devices) * _ceil_div(sizes.keys, tile)
-    enough = settings.forced.pieces or _ceil_div(3 * _multiprocessors() // 2, blocks)
-    divisors = (count for count in range(1, sizes.group + 1) if sizes.group % count == 0)
-    return next((count for count in divisors if count >= enough), sizes.group)
+    enough = _ceil_div(3 * _multiprocessors() // 2, blocks)
+    # Each piece has float32 gradients. More would hold over three times the inputs' memory.
+    pieces = settings.forced.pieces or min(enough, (sizes.group + 6) // 4)
+    return _ceil_div(sizes.group, _ceil_div(sizes.group, pieces))
 
 
 def bias_gradient_heads(bias: tuple[int, ...], heads: tuple[int, ...]) -> tuple[int, ...]:

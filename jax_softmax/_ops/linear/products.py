@@ -22,6 +22,8 @@ from jax_softmax._primitive.kernel import Kernel
 from jax_softmax._primitive.products import weighed
 
 _FACTORS = ("hidden", "kernel", "bias")
+# A GPU's products take three times as long on rows that are not whole 16-byte accesses.
+_ALIGNED_CLASSES, _PADDED_CLASSES = 8, 128
 
 _Outcome = tuple[Arrays, dict[str, chunks.Term]]
 
@@ -62,7 +64,9 @@ class Products(Kernel):
         # A loop fixes its operands' layouts, so it would copy a transposed embedding. XLA:CPU
         # needs one all the same: it drops the barriers that keep unrolled chunks apart.
         step = functools.partial(self._step, self.head.with_gradients)
-        sweep = functools.partial(self._sweep, step, unroll=placement.platform == "cuda")
+        is_gpu, classes = placement.platform == "cuda", operands["kernel"].shape[-1]
+        pads = is_gpu and _is_worth_padding(classes, placement.auto_devices)
+        sweep = functools.partial(self._sweep, step, unroll=is_gpu, pads=pads)
         grouped = functools.partial(self._in_groups, sweep, placement.auto_devices)
         return self._mapped(grouped, self.batch_rank)(operands)
 
@@ -106,15 +110,25 @@ class Products(Kernel):
         }
 
     def _sweep(
-        self, step: Any, operands: Arrays, plan: chunks.Chunks | None = None, *, unroll: bool
+        self,
+        step: Any,
+        operands: Arrays,
+        plan: chunks.Chunks | None = None,
+        *,
+        unroll: bool,
+        pads: bool = False,
     ) -> Arrays:
         shared = {name: x for name, x in operands.items() if name in self.head.shared}
+        classes = operands["kernel"].shape[1]
+        padded = {"padded_kernel": _padded(operands["kernel"])} if pads else {}
         rows, sums = chunks.sweep(
-            lambda chunk, is_new: step(shared | chunk, is_new),
+            lambda chunk, is_new: step(shared | padded | chunk, is_new),
             {name: x for name, x in operands.items() if name not in shared},
             plan or self.plan(operands, operands["hidden"].shape[0]),
             unroll=unroll,
         )
+        if pads and "d_kernel" in sums:
+            sums["d_kernel"] = sums["d_kernel"][:, :classes]
         return rows | sums
 
     def _step(self, pullback: Callable[..., Any], chunk: Arrays, is_new: jax.Array) -> _Outcome:
@@ -146,6 +160,8 @@ class Products(Kernel):
         if "d_bias" in self.wanted:
             terms["d_bias"] = functools.partial(d_logits.sum, 0, wide)
         d_logits = d_logits.astype(kernel.dtype)
+        if "padded_kernel" in chunk:
+            kernel, d_logits = chunk["padded_kernel"], _padded(d_logits)
         if "d_hidden" in self.wanted:
             dtype = kernel.dtype if needs_loss_scale(hidden.dtype) else hidden.dtype
             rows["d_hidden"] = product("tc,fc->tf", d_logits, kernel).astype(dtype)
@@ -195,3 +211,16 @@ class Pullback(Products):
     @property
     def linear(self) -> frozenset[str]:  # type: ignore[override]
         return frozenset(map(weight_name, self.head.results))
+
+
+def _is_worth_padding(classes: Any, auto_devices: int) -> bool:
+    """Not if XLA might split the classes, since padding would then move them between devices."""
+    if jax.export.is_symbolic_dim(classes):
+        return False
+    return classes % _ALIGNED_CLASSES != 0 and math.gcd(classes, auto_devices) == 1
+
+
+def _padded(array: jax.Array) -> jax.Array:
+    """With more classes, all zeros. The barrier keeps the padding out of the products."""
+    padding = (0, 0), (0, -array.shape[1] % _PADDED_CLASSES)
+    return jax.lax.optimization_barrier(jnp.pad(array, padding))
