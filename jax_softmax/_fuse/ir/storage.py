@@ -32,6 +32,7 @@ _CALLS = frozenset({"jit", "remat2", "remat3", "shard_map", "closed_call", "xla_
 # XLA puts the bodies of these in their place.
 INLINED_BY_XLA = _CALLS | {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
 _FARTHEST = 64
+_MOST_READERS = 8  # More would change no estimate, and make planning quadratic.
 
 # For each body, which of its results are stored, and which of its arguments must be.
 _stored_results: weakref.WeakKeyDictionary[Any, list[bool]] = weakref.WeakKeyDictionary()
@@ -151,7 +152,7 @@ class Survivors:
         """The surviving steps that read the value, or read something elementwise of it."""
         found, pending, seen = [], [value], set[Node]()
         while pending and len(seen) < _FARTHEST:
-            for user in pending.pop().users[:_FARTHEST]:
+            for user in pending.pop().users[:_MOST_READERS]:
                 if user in seen or not self._survives(user, 0):
                     continue
                 seen.add(user)

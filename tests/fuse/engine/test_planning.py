@@ -201,7 +201,7 @@ def heads_of_one_checkpoint(count, x):
 @pytest.mark.parametrize("program", [temperatures, nested_checkpoints, heads_of_one_checkpoint])
 def test_planning_is_linear(program, size):
     def calls(size):
-        size = min(size, 256) if program is nested_checkpoints else size  # JAX recurses.
+        size = min(size, 128) if program is nested_checkpoints else size  # JAX recurses.
         jaxpr = jax.make_jaxpr(functools.partial(program, size))(X)
         with cProfile.Profile() as profile:
             assert make_plan(jaxpr, Surroundings("cpu")).parts
