@@ -144,7 +144,7 @@ class Survivors:
             self._needed[value] = (
                 value.is_output
                 or depth >= _FARTHEST
-                or any(self._survives(user, depth + 1) for user in value.users)
+                or any(self.keeps(user, depth + 1) for user in value.users)
             )
         return self._needed[value]
 
@@ -153,7 +153,7 @@ class Survivors:
         found, pending, seen = [], [value], set[Node]()
         while pending and len(seen) < _FARTHEST:
             for user in pending.pop().users[:_MOST_READERS]:
-                if user in seen or not self._survives(user, 0):
+                if user in seen or not self.keeps(user):
                     continue
                 seen.add(user)
                 if user.name in ELEMENTWISE | VIEWS | MARKS and _passes_gradient(user):
@@ -166,7 +166,7 @@ class Survivors:
         """Whether something besides the kernel adds to the value's gradient."""
         return any(map(_passes_gradient, self.readers(value)))
 
-    def _survives(self, node: Node, depth: int) -> bool:
+    def keeps(self, node: Node, depth: int = 0) -> bool:
         outputs = [value for value in node.outputs if value not in self.replaced]
         is_pure_call = node.name == "custom_jvp_call"
         if node.equation.effects or (outputs and node.name not in SIMPLE and not is_pure_call):

@@ -41,18 +41,27 @@ class Formula(NamedTuple):
 
 
 def find(facts: Facts) -> Iterator[Verdict]:
-    values = (subject.value for subject in facts.subjects(facts.softmaxes))
-    unstored = {v: facts.softmaxes[v] for v in values if not storage.must_be_stored(v)}
-    for formula in () if facts.has_tangents else _formulas(unstored):
-        yield from attempt(facts.subjects(formula.members), _propose, facts, formula)
+    unstored = {
+        value: found
+        for value, found in facts.softmaxes.items()
+        if found.function != "logsumexp" and not storage.must_be_stored(value)
+    }
+    for whole in () if facts.has_tangents else _formulas(unstored):
+        # A softmax that no kernel can read is just another operand of the formula.
+        readable = {v: n for v, n in whole.members.items() if _ways(facts, n.distribution)}
+        for formula in _formulas(readable) if readable else [whole]:
+            if subjects := facts.subjects(formula.members):
+                yield from attempt(subjects, _propose, facts, formula)
 
 
 def _formulas(softmaxes: Mapping[Value, Normalised]) -> Iterator[Formula]:
     """Groups the softmaxes that share steps or logits, and yields those that qualify."""
     groups: list[tuple[dict[Value, Normalised], set[Any]]] = []
     group_of: dict[Any, int] = {}
+    survivors = storage.Survivors(softmaxes)
     for value, normalised in softmaxes.items():
-        members, reached = {value: normalised}, {normalised.distribution, *_reached(value)}
+        members = {value: normalised}
+        reached = {normalised.distribution, *_reached(value, survivors)}
         for index in {group_of[key] for key in reached if key in group_of}:
             members, reached = groups[index][0] | members, groups[index][1] | reached
             groups[index] = {}, set()
@@ -66,11 +75,12 @@ def _formulas(softmaxes: Mapping[Value, Normalised]) -> Iterator[Formula]:
             yield formula
 
 
-def _reached(value: Value) -> list[Node]:
+def _reached(value: Value, survivors: storage.Survivors) -> list[Node]:
+    """Without the steps that only normalise the value again."""
     reached: dict[Node, None] = {}
     pending = [value]
     while pending and len(reached) <= _LONGEST_FORMULA:
-        for user in pending.pop().users:
+        for user in filter(survivors.keeps, pending.pop().users):
             if user not in reached and _is_elementwise(user):
                 pending += user.outputs
             reached[user] = None
@@ -108,15 +118,15 @@ def _qualifies(formula: Formula) -> bool:
         and all(set(axes) <= set(node.params["axes"]) for node in formula.sums)
         and all(jnp.issubdtype(node.outputs[0].dtype, jnp.floating) for node in formula.sums)
         and all(
-            function != "logsumexp" and distribution.mask is None and distribution.sink is None
-            for function, distribution, _ in formula.members.values()
+            distribution.mask is None and distribution.sink is None
+            for _, distribution, _ in formula.members.values()
         )
     )
 
 
 def _propose(facts: Facts, formula: Formula) -> Candidate:
     distributions = list(dict.fromkeys(n.distribution for n in formula.members.values()))
-    read = [_cheapest(facts, distribution) for distribution in distributions]
+    read = [cheapest(facts, _ways(facts, each), gives_rows=True) for each in distributions]
     axes = distributions[0].axes
     inside = {*formula.members, *(value for step in formula.steps for value in step.outputs)}
     others = list(
@@ -182,11 +192,9 @@ def _estimate(
     return Estimate(Cost(stock, memory=spare), Cost(ours, memory=both(memory)))
 
 
-def _cheapest(facts: Facts, distribution: Distribution) -> Logits:
-    usable = (
-        c for c in candidates(distribution, facts.terms, gives="log_softmax") if c.scale_then_cap()
-    )
-    return cheapest(facts, usable, gives_rows=True)
+def _ways(facts: Facts, distribution: Distribution) -> list[Logits]:
+    ways = candidates(distribution, facts.terms, gives="log_softmax")
+    return [way for way in ways if way.scale_then_cap()]
 
 
 def _normaliser(logits: Logits, arrays: Arrays) -> tuple[Array, Array]:

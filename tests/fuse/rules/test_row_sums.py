@@ -1,14 +1,18 @@
 """Row sums of other formulas in probabilities."""
 
 import jax.numpy as jnp
+import pytest
 from jax.lax import stop_gradient
 from jax.nn import log_softmax, softmax
 
+from fuse.compare import check, on_operands, operands
+from fuse.drawn import whatever_it_costs
 from fuse.spellings import (
     KEYS,
     entropy,
     jensen_shannon,
     kl,
+    normalised,
 )
 from fuse.tables import table_tests
 
@@ -31,3 +35,18 @@ NEAR_MISSES = {
 }
 
 TestSpellings = table_tests({"logsumexp": SUMS}, NEAR_MISSES)
+
+# On a CPU these gain only with no gradient.
+NORMALISED_AGAIN = {
+    "a division": lambda a: (a.targets * jnp.log(normalised(softmax(a.x)) + 1e-4)).sum(-1),
+    "a log_softmax": lambda a: (a.targets * log_softmax(log_softmax(a.x)) ** 2).sum(-1),
+    "beside computed logits": lambda a: kl(
+        log_softmax(jnp.sin(a.y)), log_softmax(log_softmax(a.x))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NORMALISED_AGAIN)
+def test_a_second_normalisation_is_no_part_of_the_formula(name):
+    with whatever_it_costs():
+        check(on_operands(NORMALISED_AGAIN[name]), *operands())
