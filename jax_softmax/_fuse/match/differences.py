@@ -39,7 +39,10 @@ def joined(
         partner = next((v for v in addends if found.get(v) == normaliser), None)
         if partner is None or not wanted or addends.pop(partner) != wanted:
             continue
-        if _depend_on([*addends, *(part.labels.columns.leaves() if part.labels else ())], read):
+        # A logit needs no partner, and beside an extreme one the order of the terms shows.
+        if part.labels and (addends or _depend_on(list(part.labels.columns.leaves()), read)):
+            return None
+        if _depend_on(addends, read):
             return None
         if part.quantity == "mean_logit":
             part = Part("entropy", rows, factor=wanted)

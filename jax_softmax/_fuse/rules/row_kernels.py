@@ -76,14 +76,6 @@ class RowPass:
         terms = [term for logits in read for term in (logits.x, *logits.options)]
         return [*terms, *filter(None, (self.labels, self.targets))]
 
-    @property
-    def _columns(self) -> Term:
-        """The labels, clipped to the width that the code sees."""
-        labels = self.labels
-        assert labels is not None
-        highest = min(self.width - 1, jnp.iinfo(labels.dtype).max)
-        return apply("min", labels, number(highest, len(labels.shape), labels.dtype))
-
     def skips_masked(self, part: Part) -> bool:
         """Whether the part's sum leaves out every entry that the kernel masks."""
         return set(self.logits.masks) <= set(map(self.logits.pull, (*part.guards, *part.gates)))
@@ -102,7 +94,10 @@ class RowPass:
                 is_traced = rate.number is None
                 options["temperature"] = Rate(rate(arrays)) if is_traced else 1 / rate.number
             results = self._distribution(arrays, x, labels, options)
-            return {name: jnp.expand_dims(r, self.logits.axes) for name, r in results.items()}
+            results = {name: jnp.expand_dims(r, self.logits.axes) for name, r in results.items()}
+            return results | (
+                {"logit": self._gathered(arrays)} if "logit" in self.quantities else {}
+            )
         return self._statistics(arrays, x, where, labels)
 
     def _distribution(
@@ -157,9 +152,16 @@ class RowPass:
 
     def _logit(self, results: dict[str, Array], arrays: Arrays, log_sum: Array) -> Array:
         """The kernel's gradient for it comes by way of the softmax, which some rows do not have."""
-        gathered = picked(self.logits.entries(), self._columns, *self.logits.axes)(arrays)
         is_ordinary = jnp.isfinite(log_sum) & results.get("label_is_kept", True)
-        return jnp.where(is_ordinary, results["logit"], gathered)
+        return jnp.where(is_ordinary, results["logit"], self._gathered(arrays))
+
+    def _gathered(self, arrays: Arrays) -> Array:
+        """The label's logit, from XLA. It scatters the gradient into the kernel's, in place."""
+        labels = self.labels
+        assert labels is not None
+        highest = min(self.width - 1, jnp.iinfo(labels.dtype).max)
+        columns = apply("min", labels, number(highest, len(labels.shape), labels.dtype))
+        return picked(self.logits.entries(), columns, *self.logits.axes)(arrays)
 
     def _shifted_sum(self, results: dict[str, Array], arrays: Arrays) -> dict[str, Array]:
         """The maximum and the sum, as code that returns both has them."""

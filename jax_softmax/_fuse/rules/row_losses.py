@@ -211,10 +211,11 @@ class Passes:
         _check_masks(part, wanted)
         if part.labels is not None:
             wanted.labels = logits.pull(part.labels.columns)
-            if part.is_difference and logits.unwritten:
-                wanted.quantities.add("logit")
             if self._takes_entropy_along(part):
                 wanted.quantities.add("entropy")
+            is_unclipped = "entropy" in wanted.quantities and part.labels.outside != "clip"
+            if part.is_difference and (logits.unwritten or is_unclipped):
+                wanted.quantities.add("logit")
         if part.other is not None:
             wanted.other = self.logits[part.other]
             if _all_but_x(wanted.other) != _all_but_x(logits):

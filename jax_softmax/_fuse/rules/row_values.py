@@ -54,8 +54,12 @@ def value(part: Part, kernel: RowPass, results: Mapping[str, Array], arrays: Arr
     if part.quantity in ("log_prob_sum", "other_sum"):
         # The sum could overflow before a small weight brings it back.
         found, coefficient = _mean(part, kernel, results, arrays), coefficient * part.rows.width
-    elif part.is_difference and "logit" in results:
+    elif part.is_difference and "logsumexp" in results:
         found = _if_label_fits(part, results["logit"], arrays) - results["logsumexp"]
+    elif part.is_difference and part.labels and part.labels.is_nan_outside:
+        # A label out of range gives NaN, with the gradient of the logsumexp alone.
+        found = results["log_prob"] - jnp.where(_label_fits(part, arrays), 0, results["logit"])
+        found += _if_label_fits(part, jnp.zeros_like(found), arrays)
     else:
         found = results[part.quantity]
         if part.formula is not None:

@@ -124,7 +124,7 @@ class _Passes(Head):
 def results_of(row_pass: RowPass) -> list[str]:
     """Those that its readers may need."""
     if row_pass.is_distribution_function:
-        return ["entropy", *["log_prob"] * bool(row_pass.labels)]
+        return sorted(row_pass.quantities)
     names = ["logsumexp", *["log_prob", "logit"] * bool(row_pass.labels)]
     if "log_prob_sum" in row_pass.quantities:
         names += ["mean", *["kept_mean"] * bool(row_pass.logits.masks)]
