@@ -126,7 +126,7 @@ class Term:
         if self.op == "constraint":
             return self.what.bind(args)[0]
         if self.op == "pick":
-            return entry_of_each_row(*args, axis=self.what)
+            return entry_of_each_row(args[0], args[1], self.what)
         return args[0].astype(self.dtype) if self.op == "cast" else _FUNCTIONS[self.op](*args)
 
 

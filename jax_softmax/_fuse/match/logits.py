@@ -258,7 +258,8 @@ def _guarded(
         return None
     given.add(start.source)
     terms = Terms(given, opens_floats=True)
-    tests = [guards.idleness(*step.operand, terms) for step in steps if step.kind == "guard"]
+    places = [step.operand for step in steps if step.kind == "guard"]
+    tests = [guards.idleness(node, position, terms) for node, position in places]
     written = terms(distribution.logits)
     frame = _after(start, [step for step in steps if step.kind == "view"])
     if frame is None or any({*test.leaves()} != {start.source} for test in tests):
@@ -324,11 +325,13 @@ def _steps(node: Node, position: int, operands: list[Term], axes: Axes) -> list[
         return [negate]
     if name in ("add", "sub"):
         bias = apply("neg", *operands) if (name, position) == ("sub", 0) else operands[0]
-        is_peak = any(unstopped(v)[0].made_by("reduce_max") for v in bias.leaves())
+        is_peak = bias.is_per_row(axes) and any(
+            unstopped(value)[0].made_by("reduce_max") for value in bias.leaves()
+        )
         may_absorb = dtype.itemsize == 2 and not is_peak and sixteen_bits.may_absorb(bias)
         if may_absorb and not sixteen_bits.is_the_bias(bias, node.inputs[position]):
             return None
-        add = _Step("add", bias, may_absorb=may_absorb)
+        add = _Step("shift" if is_peak else "add", bias, may_absorb=may_absorb)
         return [negate, add] if (name, position) == ("sub", 1) else [add]
     if name == "mul" or (name == "div" and position == 0):
         return [_Step(name, operands[0])] if operands[0].is_per_row(axes) else None
@@ -347,7 +350,9 @@ def _then(logits: Logits, step: _Step) -> Logits | None:
         return None  # That bias may cancel a large offset, which another order would round.
     if step.kind in ("mul", "div"):
         return _scaled(logits, step.kind, logits.pull(step.operand))
-    if step.kind == "add":
+    if step.kind == "shift" and logits.bias:
+        return None  # The maximum may cancel a mask, after that has absorbed the logits.
+    if step.kind in ("add", "shift"):
         if logits.masks and logits.fill != -math.inf:
             return None
         return logits.but("bias", bias=combined("add", logits.bias, logits.pull(step.operand)))

@@ -157,10 +157,8 @@ class Summands:
             and own[0].number / other.number >= 1
         ):
             excess = other._replace(number=own[0].number - other.number)
-            return [
-                *filter(None, [excess.number and self._linear_at_label(excess, labels)]),
-                *whole,
-            ]
+            part = self._linear_at_label(excess, labels) if excess.number else None
+            return [part, *whole] if part else whole
         parts = self.at_label(split.at_label, labels)
         rest = dataclasses.replace(whole[0], quantity="other_sum", labels=labels)
         return None if parts is None else [*parts, rest]
@@ -197,7 +195,8 @@ class Summands:
     def _whole_row(self, product: _Product) -> Part | None:
         if not product.entries or len(product.entries) + len(product.dense) > 2:
             return None
-        (function, rows), *factors = *product.entries, *product.dense
+        function, rows = product.entries[0]
+        factors: list[Entries | Term] = [*product.entries[1:], *product.dense]
         weights = factors[0] if factors else None
         tests = {guard: self._fails_for_nan(guard, weights) for guard in product.guards}
         guards = tuple(guard for guard, fails in tests.items() if fails is None)
@@ -216,8 +215,8 @@ class Summands:
             if function != "log_softmax" or weights is None:
                 return part("log_prob_sum") if function == "log_softmax" else None
             is_tested = len(guards) < len(tests)
-            soft = {"skips_zero_targets": is_tested, "hides_nan": is_tested}
-            return part("soft_loss", targets=weights, factor=-product.number, **soft)
+            loss = part("soft_loss", targets=weights, factor=-product.number)
+            return dataclasses.replace(loss, skips_zero_targets=is_tested, hides_nan=is_tested)
         if weights.function != "softmax" or function == "softmax":
             return None
         if weights.rows != rows:

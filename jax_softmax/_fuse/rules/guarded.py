@@ -42,7 +42,7 @@ def guarded(is_ordinary: Array, fast: Function, exact: Function, inputs: Sequenc
 
         def derivative(is_transposed: bool) -> Any:
             def linear(saved: list[Any], arrays: list[Array]) -> list[Array]:
-                is_ordinary, inputs, pushforward = structure.unflatten(saved)
+                is_ordinary, inputs, pushforward = jax.tree.unflatten(structure, saved)
                 at = [inputs[place] for place in places]
 
                 def of_fast() -> Any:

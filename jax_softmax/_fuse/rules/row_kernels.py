@@ -141,7 +141,7 @@ class RowPass:
         if terms.mean_log_prob is not None:
             results["mean"] = terms.mean_log_prob
         if where is not None:
-            results = self._filled(results, terms, where, labels)
+            results = self._filled(results, terms, where, labels, arrays)
         if logits.offset is not None:
             results["logsumexp"] += logits.offset(arrays)
         if "logit" in self.quantities:
@@ -173,7 +173,7 @@ class RowPass:
         return {"peak": peak, "exp_sum": with_tangent_of(exp_sum, moved), "frozen_sum": exp_sum}
 
     def _filled(
-        self, results: dict[str, Array], terms: Any, where: Array, labels: Any
+        self, results: dict[str, Array], terms: Any, where: Array, labels: Any, arrays: Arrays
     ) -> dict[str, Array]:
         """The kernel leaves masked entries out. Here they join the row as one entry."""
         axes, fill = self.logits.axes, self.logits.fill
@@ -199,6 +199,11 @@ class RowPass:
             # A share of exactly 1 keeps a confident row's gradient free of cancellation.
             kept_share = jnp.where(kept_share == 0, 0, kept_share)
             results = results | {"max": top, "log_sum": joint}
+            # If every kept logit is -inf the kernel has no softmax, but with the fill the row has.
+            kept_share = jnp.where(has_mass, kept_share, -joint)
+            for name in filter(results.__contains__, ("logit", "log_prob", "mean")):
+                lowest = -jnp.inf if name == "mean" else self._gathered(arrays)
+                results[name] = jnp.where(has_mass, results[name], lowest)
         filled = {"max": results["max"], "log_sum": results["log_sum"], "logsumexp": total}
         if labels is not None:
             is_kept = jnp.broadcast_to(entry_of_each_row(where, labels, *axes), labels.shape)

@@ -103,6 +103,23 @@ def test_a_label_that_both_masks_leave_out(backend):
     assert assert_like_stock(loss, X)[0] == np.inf
 
 
+def test_a_shift_does_not_cancel_an_added_mask(backend):
+    def loss(x):
+        z = x + jnp.where(LEGAL, 0, LOW)
+        return pick(
+            log_softmax((z - jax.lax.stop_gradient(z.max(-1, keepdims=True))) * 1.0), LABELS
+        )
+
+    np.testing.assert_allclose(run(loss, X, uses_kernels=None)[1], -np.log(CLASSES), 1e-6)
+
+
+def test_a_fill_gives_a_softmax_to_a_row_of_minus_infinity(backend):
+    def log_prob(x):
+        return pick(log_softmax(jnp.where(LEGAL[0], x, -5.0)), LABELS)
+
+    assert assert_like_stock(log_prob, with_entry(2, slice(None), -np.inf))[2] == -np.inf
+
+
 def test_a_test_of_each_weight_drops_a_row_of_nan(backend):
     def sums(x, targets):
         p, log_p, log_q = softmax(x), log_softmax(x), log_softmax(X)
