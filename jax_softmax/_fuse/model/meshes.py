@@ -58,14 +58,6 @@ def _reach_own_call(value: Value) -> bool:
     return True
 
 
-def is_row_sharded(logits: Logits) -> bool:
-    """On an Explicit mesh."""
-    return any(logits.source.aval.sharding.spec) and (
-        logits.source.shape != logits.x.shape
-        or any(logits.source.aval.sharding.spec[axis] for axis in logits.axes)
-    )
-
-
 def devices(value: Value) -> int:
     """How many may split the value: those that its type names, and all of an Auto mesh."""
     sharding = value.aval.sharding

@@ -14,8 +14,9 @@ from jax_softmax._fuse.ir import storage
 from jax_softmax._fuse.ir.graph import Value
 from jax_softmax._fuse.ir.terms import Remembering, narrowest
 from jax_softmax._fuse.match import indices, normalisers
-from jax_softmax._fuse.match.logits import Logits, candidates, with_offset
+from jax_softmax._fuse.match.logits import Logits, candidates
 from jax_softmax._fuse.match.normalisers import Distribution
+from jax_softmax._fuse.match.offsets import with_offset
 from jax_softmax._fuse.match.parts import LOG_PROB, Part, Reader, Rows
 from jax_softmax._fuse.match.readers import find as find_readers
 from jax_softmax._fuse.model import meshes

@@ -12,6 +12,7 @@ import jax_softmax
 from benchmarks.fuse_pipelines import PIPELINES
 from examples import gpt2_model
 from fuse.compare import assert_alike, kernels_in
+from fuse.spellings import entropy, pick
 from jax_softmax._fuse.engine.plan import Surroundings, make_plan
 from jax_softmax._fuse.model import cost
 from support import random_values
@@ -44,7 +45,21 @@ TEMPORARIES = {
     "clip": (4, 128),
     "lm_head": (1, 786),
     "distillation_kl": (0, 1002),
+    "guarded": (1, 1187),
 }
+
+
+def guarded_step():
+    """Log-probabilities and an entropy of clipped logits. Both branches must work in place."""
+
+    def loss(hidden, kernel, labels):
+        z = (hidden @ kernel).astype(jnp.float32) / 0.9
+        z = jnp.where(jnp.isnan(z), -1e9, jnp.clip(z, -1e9, 1e9))
+        log_probs = pick(z, labels) - jax.nn.logsumexp(z, -1)
+        return (jnp.exp(log_probs) + entropy(jax.nn.log_softmax(z))).mean()
+
+    floats = [jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in ((4096, 1024), (1024, 151936))]
+    return jax.value_and_grad(fuse(loss), (0, 1)), *floats, jax.ShapeDtypeStruct((4096,), "int32")
 
 
 def operands_of(name):
@@ -141,6 +156,7 @@ def test_no_needless_temporary_appears_on_an_h100():
 
 
 if __name__ == "__main__":
-    programs = {n: compile_for_h100(PIPELINES[n].step(fuse), *operands_of(n)) for n in TEMPORARIES}
+    steps = {n: (PIPELINES[n].step(fuse), *operands_of(n)) for n in TEMPORARIES if n in PIPELINES}
+    programs = {n: compile_for_h100(*s) for n, s in (steps | {"guarded": guarded_step()}).items()}
     sizes = {n: p.memory_analysis().temp_size_in_bytes / 2**20 for n, p in programs.items()}
     print(json.dumps(sizes))
