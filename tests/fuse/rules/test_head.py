@@ -227,7 +227,7 @@ class TestMeaning:
         assert not any(str(finding.kernel).startswith("linear") for finding in report), report
 
     @pytest.mark.parametrize("spelling", [masked_mean, with_z_loss, with_each_loss])
-    def test_a_gradient_takes_three_products(self, spelling):
+    def test_a_gradient_takes_three_products(self, spelling, on_the_cpu):
         def first(*arrays):
             loss, *others = jax.tree.leaves(fuse_small(on_operands(spelling))(*arrays))
             return loss, others
