@@ -46,6 +46,7 @@ Options dense_options(const OptionNames& names, const Rows& rows) {
   for (const std::string& name : names) {
     if (name == "where") {
       options.where = full;
+      options.where.end = present;  // As for any mask that starts on a word.
     } else if (name == "starts") {
       options.starts = per_row;
     } else if (name == "fill") {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "core/portable.h"
 
@@ -28,8 +29,32 @@ class Divisor {
   }
 
  private:
+  friend class RowMap;
+
   uint64_t multiplier_ = uint64_t{1} << 63;
   int32_t shift_ = 0;
+};
+
+// A RowMap in bytes, for row numbers under 2**31. Each term takes a GPU three instructions.
+struct ShortRowMap {
+  static constexpr int kMaxJumps = 2;
+
+  int32_t stride = 0;
+  int32_t jump_count = 0;
+  struct {
+    uint32_t multiplier = 0, shift = 0;
+    int32_t size = 0;
+  } jumps[kMaxJumps];
+
+  JS_INLINE const char* moved(const char* first, uint32_t row) const {
+    first += int64_t{static_cast<int32_t>(row)} * stride;
+    if (jump_count == 0) return first;
+    for_each_index<kMaxJumps>([&](int i) JS_INLINE_LAMBDA {
+      const uint32_t scaled = uint64_t{2 * row} * jumps[i].multiplier >> 32;
+      first += int64_t{static_cast<int32_t>(scaled >> jumps[i].shift)} * jumps[i].size;
+    });
+    return first;
+  }
 };
 
 // Maps a row's number to an element offset. Each place where the operand's strides stop being
@@ -60,6 +85,22 @@ class RowMap {
 #endif
     for (int i = 0; i < jump_count_; ++i) offset += jumps_[i].period.divide(row) * jumps_[i].size;
     return offset;
+  }
+
+  // For elements of that many bytes. Nothing if the terms are too many or too large.
+  std::optional<ShortRowMap> shortened(int size) const {
+    bool fits = jump_count_ <= ShortRowMap::kMaxJumps;
+    const auto in_bytes = [&](int64_t elements) {
+      fits &= elements >= INT32_MIN / size && elements <= INT32_MAX / size;
+      return static_cast<int32_t>(fits ? elements * size : 0);
+    };
+    ShortRowMap map{in_bytes(stride_), jump_count_, {}};
+    for (int i = 0; fits && i < jump_count_; ++i) {
+      const Divisor& period = jumps_[i].period;
+      map.jumps[i] = {static_cast<uint32_t>(((period.multiplier_ - 1) >> 32) + 1),
+                      static_cast<uint32_t>(period.shift_), in_bytes(jumps_[i].size)};
+    }
+    return fits ? std::optional(map) : std::nullopt;
   }
 
  private:

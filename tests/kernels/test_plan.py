@@ -46,6 +46,7 @@ CALLS = [
     *(("softmax", "finish"), ("loss_grad", "finish")),
 ]
 HOLDING = ("warp", "block", "block_cluster", "staged", "cluster", "split")
+TYPED = ("plain", "scaled", "typed_masked", "typed_biased", "typed_capped", "typed_capped_masked")
 WIDTHS = sorted(
     {2**power + step for power in range(1, 34) for step in (-1, 0, 1)}
     | {int(2**power) for power in np.random.default_rng(0).uniform(1, 24, 40)}
@@ -67,12 +68,14 @@ def _plans(device, dtype, options):
 
 def _sure_to_be_resident(plan, device):
     """The kernel's launch bounds promise registers for this many threads on a multiprocessor."""
-    threads = 1024 if plan["variant"] == "plain" else 768
+    threads = 1024 if plan["variant"] in TYPED else 768
     by_memory = device["shared_bytes_per_multiprocessor"] // (plan["shared_bytes"] + 2 * KB)
     return device["multiprocessors"] * min(threads // plan["threads"], by_memory)
 
 
-@pytest.mark.parametrize("options", [[], ["where", "scale"], ["softcap", "bias"]])
+@pytest.mark.parametrize(
+    "options", [[], ["scale"], ["where", "scale"], ["bias"], ["softcap"], ["softcap", "bias"]]
+)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", DEVICES)
 def test_every_plan_fits_its_device(name, dtype, options):
@@ -91,7 +94,11 @@ def test_every_plan_fits_its_device(name, dtype, options):
             held = plan["parts"] * plan["lanes"] * plan["slots"]
             assert held >= shape[1] // plan["pack"], context
         if schedule in ("warp", "block", "block_cluster"):
-            assert plan["slots"] * plan["pack"] <= 32, context
+            is_typed = plan["variant"] in TYPED
+            assert plan["slots"] <= (6 if is_typed else 32 // plan["pack"]), context
+            assert plan["variant"] not in TYPED[1:] or plan["threads"] <= 256, context
+        if schedule in HOLDING:
+            assert plan["threads"] % 32 == 0, context
         if schedule.startswith("stream") or schedule == "two_pass":
             is_part_of_a_warp = plan["parts"] == 1 and 32 % plan["lanes"] == 0
             assert is_part_of_a_warp or plan["lanes"] == plan["threads"] <= 256, context
@@ -122,7 +129,7 @@ def test_the_shapes_that_are_forced_on_a_gpu_fit_every_op(schedule):
         SHAPES[schedule],
         native.row_ops().items(),
         ["float32", "bfloat16"],
-        [[], ["where"], ["softcap"]],
+        [[], ["scale"], ["where"], ["bias"], ["softcap"], ["softcap", "where"]],
     ):
         for phase in declared["phases"]:
             call = {"op": op, "phase": phase, "options": options, "schedule": schedule}
@@ -145,8 +152,8 @@ def test_short_rows_along_another_axis_get_a_plain_kernel(dtype, op):
 
 @pytest.mark.parametrize("width", range(100_000, 210_000, 7001))
 def test_a_multiprocessor_has_registers_for_the_blocks_whose_parts_fit(width):
-    """With options, that is 768 threads."""
-    call = {"op": "softmax_grad", "options": ["scale"], "device": {}}
+    """In a kernel that is not typed, that is 768 threads."""
+    call = {"op": "softmax_grad", "options": ["where"], "device": {}}
     plan = native.plan_cuda((1000, width, 1), "float32", **call)
     if plan["schedule"] == "cluster":
         assert min(228 * KB // (plan["shared_bytes"] + 2 * KB), 3) * plan["threads"] <= 768
@@ -157,11 +164,18 @@ def test_a_multiprocessor_has_registers_for_the_blocks_whose_parts_fit(width):
 @pytest.mark.parametrize(
     ("op", "phase", "options", "shape", "schedule", "variant"),
     [
-        ("softmax", "whole", ["scale", "lengths", "fill"], (98304, 1024, 1), "warp", "masked"),
-        ("softmax", "whole", ["bias"], (32768, 4096, 1), "block", "biased"),
-        ("softmax", "whole", ["softcap"], (32768, 4096, 1), "block", "capped"),
-        ("softmax", "whole", ["scale", "where"], (2048, 128256, 1), "block_cluster", "masked"),
-        ("softmax_grad", "whole", ["scale", "where"], (2048, 128256, 1), "cluster", "masked"),
+        ("softmax", "whole", ["scale"], (295424, 577, 1), "warp", "scaled"),
+        ("softmax", "whole", ["scale"], (2048, 128256, 1), "cluster", "scaled"),
+        ("softmax", "whole", ["lengths", "fill"], (98304, 1024, 1), "warp", "typed_masked"),
+        ("softmax", "whole", ["lengths", "row_data"], (98304, 1024, 1), "warp", "masked"),
+        ("softmax", "whole", ["bias"], (32768, 4096, 1), "block", "typed_biased"),
+        ("softmax", "whole", ["bias", "where"], (32768, 4096, 1), "block", "biased"),
+        ("softmax", "whole", ["softcap"], (32768, 4096, 1), "block", "typed_capped"),
+        ("softmax", "whole", ["softcap", "where"], (9999, 640, 1), "warp", "typed_capped_masked"),
+        ("softmax", "whole", ["where"], (2048, 128256, 1), "block_cluster", "typed_masked"),
+        ("softmax_grad", "whole", ["where"], (2048, 128256, 1), "cluster", "typed_masked"),
+        ("loss", "summarise", ["softcap"], (8192, 256128, 1), "stream", "typed_capped"),
+        ("loss_grad", "finish", ["softcap"], (8192, 256128, 1), "stream", "typed_capped"),
         ("loss", "whole", [], (2048, 256000, 1), "cluster", "plain"),
         ("kl", "summarise", [], (4096, 128256, 1), "stream", "plain"),
         ("loss_grad", "whole", [], (4096, 128256, 1), "stream", "capped"),
@@ -173,6 +187,13 @@ def test_the_calls_of_real_models_get_a_specialised_kernel(
 ):
     plan = native.plan_cuda(shape, "bfloat16", op=op, phase=phase, options=options, device={})
     assert (plan["schedule"], plan["variant"]) == (schedule, variant)
+
+
+@pytest.mark.parametrize(("schedule", "variant"), [("block", "scaled"), ("two_pass", "general")])
+def test_a_float32_result_gets_a_scaled_kernel_only_where_one_writes_it(schedule, variant):
+    call = {"out_dtype": "float32", "schedule": schedule, "scratch_words": 512, "device": {}}
+    plan = native.plan_cuda((7, 4096, 1), "bfloat16", **call)
+    assert (plan["variant"], plan["pack"]) == (variant, 4)
 
 
 @pytest.mark.parametrize(

@@ -267,6 +267,32 @@ void check_samples(Tally& tally) {
   }
 }
 
+// The CUDA kernels' short form of a row map, which needs no GPU to check.
+void check_short_row_maps(Tally& tally) {
+  if (!tally.should_run("short row maps")) return;
+  Random random;
+  for (int round = 0; round < 2000; ++round) {
+    RowMap map;
+    int64_t rows = 1, dense_stride = 1 + random.below(3);
+    for (int axis = 0; axis < 3; ++axis) {
+      const int64_t size =
+          1 + random.below(std::min(INT32_MAX / rows, int64_t{1} << random.below(20)));
+      const bool is_broadcast = random.one_in(2);
+      (void)map.add_axis(size, is_broadcast ? 0 : dense_stride);
+      rows *= size;
+      if (!is_broadcast) dense_stride *= size;
+    }
+    const std::optional<ShortRowMap> shortened = map.shortened(2);
+    bool is_right = shortened || rows > 1 << 24;
+    for (const int64_t row : {int64_t{0}, random.below(rows), rows - 1}) {
+      // No array is this large, so the place is only compared.
+      const char* first = reinterpret_cast<const char*>(uintptr_t{1} << 40);
+      if (shortened) is_right &= shortened->moved(first, row) - first == 2 * map.offset(row);
+    }
+    tally.record("short row maps", "round " + std::to_string(round), is_right ? "" : "wrong place");
+  }
+}
+
 }  // namespace
 }  // namespace jax_softmax::check
 
@@ -281,6 +307,7 @@ int main(int count, char** arguments) {
   check::check_cut_off_entries_are_not_read(tally);
   check::check_merges(tally);
   check::check_samples(tally);
+  check::check_short_row_maps(tally);
   for (const char* schedule : {"rows", "interleaved", "columns", "narrow"}) {
     if (tally.has_filter() || check::schedules_reached.count(schedule)) continue;
     tally.record(schedule, "coverage", "no case reached this schedule");

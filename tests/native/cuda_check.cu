@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "cuda/launch.h"
+#include "cuda/plan/instances.h"
 #include "cuda/sample/launch.h"
 #include "device_copies.h"
 #include "merge_cases.h"
@@ -27,7 +28,7 @@ constexpr char kUsage[] = R"(cuda_check [options]
 )";
 
 Tally tally;
-std::map<std::string, int> planned_schedules, refusals;
+std::map<std::string, int> planned_schedules, planned_variants, refusals;
 cuda::DeviceFacts device;
 bool is_exact = false;
 std::string current_case;
@@ -66,6 +67,7 @@ void run(const RowsCase& spec, const std::string& forced, int64_t scratch_words,
   if (plan.refusal && request.schedule) return void(++refusals[forced]);
   const std::string schedule(cuda::kScheduleNames[int(plan.schedule)]);
   ++planned_schedules[schedule];
+  ++planned_variants[std::string(cuda::kVariantNames[int(plan.variant)])];
 
   Bytes scratch_bytes(spec.rows() * scratch_words * 4, 0xff);
   void* scratch = scratch_bytes.empty() ? nullptr : copies(scratch_bytes);
@@ -154,6 +156,66 @@ void run_forced(int rounds) {
         run(spec, std::string(schedule), 16 * call.declared().facts.fields + 16);
       }
       turn += 1 + random.below(2);
+    }
+  }
+}
+
+// A call that gets this variant, if its dtype has one.
+RowsCase draw_typed(Call call, Shape shape, cuda::Variant variant, DType dtype, Random& random) {
+  const OpFacts& facts = call.declared().facts;
+  RowsCase c = draw_case(call, shape, Variant::kPlain, random);
+  c.dtype = c.second_dtype = c.output_dtypes[0] = dtype;
+  c.offset = 0;
+  c.option_dtype = random.among({dtype, DType::kFloat32});
+  if (variant == cuda::Variant::kScaled || random.one_in(2))
+    c.scale = random.among({kScalar, kPerRow});
+  if (variant == cuda::Variant::kTypedBiased) c.bias = random.among({kPerColumn, kPerEntry});
+  if (cuda::has_typed_softcap(variant)) c.softcap = random.among({4.f, 30.f});
+  if (cuda::has_masks(variant)) {
+    c.where = random.among({kAbsent, kPerColumn, kPerEntry});
+    c.starts = random.one_in(3);
+    c.lengths = !c.where || random.one_in(3);
+    c.fill = random.one_in(2);
+  }
+  if (facts.when_held & kWideningKernels && variant == cuda::Variant::kScaled &&
+      c.overwritten < 0 && random.one_in(2)) {
+    c.output_dtypes[0] = DType::kFloat32;
+  }
+  return c;
+}
+
+// The typed kernels with options, which the other draws seldom reach. The widths take each count of
+// slots that is compiled.
+void run_typed(int rounds) {
+  constexpr Forced kShapes[] = {{"warp", {9, 5, 1}},
+                                {"warp", {19, 197, 1}},
+                                {"warp", {19, 128, 1}},
+                                {"warp", {19, 577, 1}},
+                                {"block", {9, 1001, 1}},
+                                {"block", {9, 2047, 1}},
+                                {"block", {7, 3002, 1}},
+                                {"block_cluster", {7, 9, 1}},
+                                {"block_cluster", {7, 12001, 1}},
+                                {"block_cluster", {2, 140001, 1}},
+                                {"staged", {7, 3, 1}},
+                                {"staged", {7, 9001, 1}},
+                                {"cluster", {7, 20002, 1}},
+                                {"stream", {19, 197, 1}},
+                                {"two_pass", {7, 20001, 1}}};
+  Random random;
+  for (const auto& [schedule, shape] : kShapes) {
+    if (schedule.find("cluster") != schedule.npos && device.max_cluster_blocks == 1) continue;
+    for (const Call call : every_call()) {
+      const OpFacts& facts = call.declared().facts;
+      const unsigned compiled = call.phase == Phase::kWhole ? facts.when_held : facts.when_streamed;
+      for (int i = int(cuda::Variant::kScaled); cuda::is_typed(cuda::Variant(i)); ++i) {
+        if (!(compiled & cuda::kernels_of(cuda::Variant(i)))) continue;
+        const int first = random.below(3);
+        for (int round = 0; round < rounds; ++round) {
+          run(draw_typed(call, shape, cuda::Variant(i), kDTypes[(first + round) % 3], random),
+              std::string(schedule), 16 * facts.fields + 16);
+        }
+      }
     }
   }
 }
@@ -301,6 +363,7 @@ int run_all(int count, char** arguments) {
     return 2;
   }
   run_forced(rounds);
+  run_typed(rounds);
   run_overflowing();
   run_crowded();
   run_skewed();
@@ -313,7 +376,13 @@ int run_all(int count, char** arguments) {
       tally.record(std::string(name), "coverage", "no case reached this schedule");
     }
   }
+  for (const std::string_view name : cuda::kVariantNames) {
+    if (is_all && !planned_variants.count(std::string(name))) {
+      tally.record(std::string(name), "coverage", "no case reached this variant");
+    }
+  }
   print_counts("ran", planned_schedules);
+  print_counts("variants", planned_variants);
   print_counts("did not fit", refusals);
   return tally.report("cuda");
 }

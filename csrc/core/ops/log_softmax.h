@@ -12,7 +12,7 @@ struct LogSoftmax : WithSink<ExpSum> {
   static constexpr std::array kResults{"max", "exp_sum"};
   static constexpr bool kUsesSlope = false;
   static constexpr int kFinishFields = 2;
-  static constexpr unsigned kWhenHeld = WithSink::kWhenHeld | kMaskedKernels;
+  static constexpr unsigned kWhenHeld = WithSink::kWhenHeld | kMaskedKernels | kScaledKernels;
 
   template <class M>
   struct Finish {

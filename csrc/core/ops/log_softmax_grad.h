@@ -11,6 +11,7 @@ struct LogSoftmaxGrad : WithSink<> {
   static constexpr std::array kInputs{"logits", "cotangent"};
   static constexpr std::array kOutputs{"d_logits"};
   static constexpr bool kFinishesFromWeight = true;
+  static constexpr unsigned kWhenHeld = WithSink::kWhenHeld | kScaledKernels;
 
   template <class F>
   struct Fields {

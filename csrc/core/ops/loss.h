@@ -19,9 +19,10 @@ struct Loss : OpDefaults {
   };
   static constexpr bool kTakesLabels = true;
   static constexpr bool kFinishesFromWeight = true;
-  static constexpr unsigned kWhenHeld = kPlainKernels | kCappedKernels;
-  static constexpr unsigned kWhenStreamed =
-      kEveryPlainKernel | kOtherAxisKernels | kMaskedKernels | kCappedKernels;
+  static constexpr unsigned kWhenHeld =
+      kPlainKernels | kCappedKernels | kScaledKernels | kTypedCappedKernels;
+  static constexpr unsigned kWhenStreamed = kEveryPlainKernel | kOtherAxisKernels | kMaskedKernels |
+                                            kCappedKernels | kScaledKernels | kTypedCappedKernels;
 
   // `total` is kSumScale times the sum of value - max, over the `count` entries that count.
   template <class F>

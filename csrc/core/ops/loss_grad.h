@@ -27,7 +27,8 @@ struct LossGrad : OpDefaults {
   static constexpr bool kTakesLabels = true;
   static constexpr bool kUsesLever = true;
   static constexpr bool kIsOneStep = true;
-  static constexpr unsigned kWhenStreamed = kEveryPlainKernel | kOtherAxisKernels | kCappedKernels;
+  static constexpr unsigned kWhenStreamed =
+      kEveryPlainKernel | kOtherAxisKernels | kCappedKernels | kScaledKernels | kTypedCappedKernels;
 
   template <class F>
   struct Fields {

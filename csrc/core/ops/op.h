@@ -44,6 +44,12 @@ enum Specialisations : unsigned {
   kCappedKernels = 16,
   kAnyDtypeKernels = 32,   // and with this for any others too.
   kOtherAxisKernels = 64,  // Plain ones for other axes, and for rows narrower than a few packs.
+  kScaledKernels = 128,    // The rest are typed. These three are for each dtype,
+  kTypedBiasedKernels = 256,
+  kTypedCappedKernels = 512,
+  kTypedMaskedKernels = 1024,  // and these two for each 16-bit one.
+  kTypedCappedMaskedKernels = 2048,
+  kWideningKernels = 4096,  // Scaled ones that write float32 from 16 bits.
 };
 
 struct OpDefaults {
@@ -66,6 +72,8 @@ struct OpDefaults {
   static constexpr bool kIsOneStep = false;
   // Its Finish needs an entry's weight and not its value, so one may be stored over the other.
   static constexpr bool kFinishesFromWeight = false;
+  // Its output is weight * Finish::share, so a masked entry's is 0 unless that is not finite.
+  static constexpr bool kSharesByWeight = false;
   // A bit for each result that costs every entry instructions, and that few calls ask for.
   static constexpr unsigned kDearResults = 0;
   // A bit for each field that only the label's entry sets, and that `add` does not read.

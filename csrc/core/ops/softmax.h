@@ -12,10 +12,12 @@ struct Softmax : WithSink<ExpSum> {
   static constexpr std::array kResults{"max", "exp_sum"};
   static constexpr bool kUsesSlope = false;
   static constexpr int kFinishFields = 2;
-  static constexpr bool kFinishesFromWeight = true;
-  static constexpr unsigned kWhenHeld = WithSink::kWhenHeld | kMaskedKernels | kBiasedKernels;
+  static constexpr bool kFinishesFromWeight = true, kSharesByWeight = true;
+  static constexpr unsigned kWhenHeld =
+      WithSink::kWhenHeld | kMaskedKernels | kBiasedKernels | kScaledKernels | kTypedMaskedKernels |
+      kTypedBiasedKernels | kTypedCappedKernels | kTypedCappedMaskedKernels | kWideningKernels;
   static constexpr unsigned kWhenStreamed =
-      kEveryPlainKernel | kOtherAxisKernels | kBiasedKernels;  // logsumexp
+      kEveryPlainKernel | kOtherAxisKernels | kBiasedKernels | kScaledKernels;  // logsumexp
 
   template <class M>
   struct Finish {

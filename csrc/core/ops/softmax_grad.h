@@ -18,8 +18,8 @@ struct SoftmaxGrad : OpDefaults {
   };
   static constexpr bool kTakesFill = true;
   static constexpr bool kRowDataIsOption = true;
-  static constexpr unsigned kWhenHeld =
-      kEveryPlainKernel | kOtherAxisKernels | kMaskedKernels | kAnyDtypeKernels;
+  static constexpr unsigned kWhenHeld = kEveryPlainKernel | kOtherAxisKernels | kMaskedKernels |
+                                        kAnyDtypeKernels | kScaledKernels | kTypedMaskedKernels;
   static constexpr unsigned kWhenStreamed = kGeneralOnly;
 
   // Rounded probabilities do not sum to 1. On a confident row that error would be the whole

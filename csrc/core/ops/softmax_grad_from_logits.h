@@ -13,7 +13,8 @@ struct SoftmaxGradFromLogits : WithSink<> {
   static constexpr std::array kOutputs{"d_logits"};
   static constexpr bool kUsesLever = true;
   static constexpr bool kFinishesFromWeight = true;
-  static constexpr unsigned kWhenHeld = kCappedKernels | kAnyDtypeKernels;
+  static constexpr unsigned kWhenHeld =
+      kCappedKernels | kAnyDtypeKernels | kTypedCappedKernels | kTypedCappedMaskedKernels;
 
   template <class F>
   struct Fields {

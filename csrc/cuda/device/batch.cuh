@@ -42,7 +42,7 @@ struct Batch {
 // Calls visit(dtype) with a constant, so that what it does for many entries has no branch.
 template <class Format, class Visit>
 __device__ __forceinline__ void with_dtype(DType given, Visit visit) {
-  if constexpr (!Format::kHasOptions) {
+  if constexpr (Format::kIsTyped) {
     visit(Format::dtype(given));
   } else {
     if constexpr (Format::kPack < 8) {
@@ -55,7 +55,7 @@ __device__ __forceinline__ void with_dtype(DType given, Visit visit) {
 // The same where only the dtype's size matters.
 template <class Format, class Visit>
 __device__ __forceinline__ void with_size(DType given, Visit visit) {
-  if constexpr (Format::kHasOptions && Format::kPack < 8) {
+  if constexpr (!Format::kIsTyped && Format::kPack < 8) {
     given == DType::kFloat32 ? visit(DType::kFloat32) : visit(DType::kBFloat16);
   } else {
     visit(Format::dtype(given));

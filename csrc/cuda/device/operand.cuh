@@ -3,7 +3,7 @@
 
 #include "core/problem.h"
 #include "cuda/device/batch.cuh"
-#include "cuda/device/memory.cuh"
+#include "cuda/device/unaligned.cuh"
 
 namespace jax_softmax::cuda {
 
@@ -117,14 +117,9 @@ __device__ __forceinline__ T value_for(const Operand& operand, int64_t row) {
   return __ldg(static_cast<const T*>(operand.data) + operand.rows.offset(row));
 }
 
-// A float32 is not touched here, so a thread need not wait for it before its other loads.
 __device__ __forceinline__ float float_for(const Operand& operand, int64_t row) {
-  const int64_t offset = operand.rows.offset(row);
-  if (operand.dtype == DType::kFloat32)
-    return __ldg(static_cast<const float*>(operand.data) + offset);
-  float value;
-  decode<1>({__ldg(static_cast<const uint16_t*>(operand.data) + offset)}, operand.dtype, &value);
-  return value;
+  const int64_t offset = operand.rows.offset(row) * size_of(operand.dtype);
+  return float_at(static_cast<const char*>(operand.data) + offset, operand.dtype);
 }
 
 }  // namespace jax_softmax::cuda

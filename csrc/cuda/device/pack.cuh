@@ -84,7 +84,9 @@ struct Pack {
         results[i] = finisher.finish.second(entry);
       }
     };
-    if constexpr ((kMayBeMasked && N >= 8) || (Op::kTakesLabels && N > 1)) {
+    if constexpr (kMayBeMasked && Op::kSharesByWeight && N > 1) {
+      if (finisher.finish.share <= FLT_MAX) return for_each_regular_entry(finish);
+    } else if constexpr ((kMayBeMasked && N >= 8) || (Op::kTakesLabels && N > 1)) {
       if (warp_is_regular()) return for_each_regular_entry(finish);
     }
     for_each_entry(finish);

@@ -1,4 +1,4 @@
-// A thread's next packs of a plain row, on their way from memory while it works on earlier ones.
+// A thread's next packs in a typed kernel, on their way from memory while it works on earlier ones.
 //
 // Registers have no room for them, so they arrive in shared memory. Each thread has places of its
 // own there, and needs no barrier.

@@ -4,12 +4,13 @@
 #include <climits>
 
 #include "cuda/device/operand.cuh"
+#include "cuda/device/softcap.cuh"
 #include "cuda/device/streams.cuh"
 
 namespace jax_softmax::cuda {
 
-// A batch becomes the op's entries in four steps, which `read` takes in turn: `load`, `kept`, the
-// place's `unpack`, and `complete`.
+// A batch becomes the op's entries in two steps, which `read` takes in turn: `load` and `decode`.
+// typed_row.cuh has the Row of the typed kernels with options.
 //
 // Columns count from `first_column`, which keeps them within 32 bits on any row.
 template <class Op, class Format>
@@ -17,7 +18,8 @@ class Row {
  public:
   using Params = typename Format::Params;
 
-  __device__ __forceinline__ Row(const Params& params, int64_t row, int64_t first_column = 0)
+  __device__ __forceinline__ Row(const Params& params, int64_t row, int64_t first_column = 0,
+                                 int /*first_pack*/ = 0)
       : params_(params) {
     const auto relative = [&](int64_t column) {
       return static_cast<int>(max(column - first_column, int64_t{-1}));
@@ -112,15 +114,23 @@ class Row {
     if constexpr (Format::kHasOptions) apply_masks<B>(pack);
   }
 
+  template <class Place, class B>
+  __device__ __forceinline__ void decode(const Place& place, const B& batch,
+                                         const InputBits<B::kSlots>& bits,
+                                         Pack<Op, B::kEntries>& pack,
+                                         bool /*is_empty*/ = false) const {
+    const unsigned keep = kept(batch);
+    place.unpack(batch, bits, pack);
+    complete(pack, batch, bits, keep);
+  }
+
   // Calls visit(pack).
   template <class Place, class B, class Visit>
   __device__ __forceinline__ void read(const Place& place, const B& batch, Visit visit) const {
     InputBits<B::kSlots> bits;
     load(place, batch, bits);
-    const unsigned keep = kept(batch);
     Pack<Op, B::kEntries> pack;
-    place.unpack(batch, bits, pack);
-    complete(pack, batch, bits, keep);
+    decode(place, batch, bits, pack);
     visit(pack);
   }
 
@@ -212,9 +222,9 @@ class Row {
     }
     if constexpr (Format::kHasSoftcap) {
       if (options.softcap != 0) {
-        apply_softcap<kEntries>(logits, pack.slope, pack.lever, in_range(batch));
+        cap_in_range<kEntries>(logits, pack.slope, pack.lever, in_range(batch));
         if constexpr (Op::kLogitInputs > 1) {
-          apply_softcap<kEntries>(pack.second, pack.second_slope, given_logits, in_range(batch));
+          cap_in_range<kEntries>(pack.second, pack.second_slope, given_logits, in_range(batch));
         }
       }
     }
@@ -227,29 +237,15 @@ class Row {
     }
   }
 
-  // A few entries at a time, since those beyond the cap are needed again.
   template <int kEntries>
-  __device__ __forceinline__ void apply_softcap(float* logits, float* slopes, float* levers,
-                                                unsigned range) const {
+  __device__ __forceinline__ void cap_in_range(float* logits, float* slopes, float* levers,
+                                               unsigned range) const {
     constexpr int kGroup = kEntries < 8 ? kEntries : 8;
     const Softcap<Math> cap(params_.options.softcap);
     for_each_index<kEntries / kGroup>([&](int group) {
       const int first = group * kGroup;
       if (!(range >> first & (1u << kGroup) - 1)) return;
-      Capped<Math> capped[kGroup];
-      float largest = 0;  // A NaN gives NaN either way.
-      for_each_index<kGroup>([&](int i) {
-        largest = fmaxf(largest, fabsf(logits[first + i]));
-        capped[i] = cap.within(logits[first + i]);
-      });
-      if (!cap.is_within(largest)) {
-        for_each_index<kGroup>([&](int i) { capped[i] = cap.anywhere(logits[first + i]); });
-      }
-      for_each_index<kGroup>([&](int i) {
-        logits[first + i] = capped[i].logit;
-        slopes[first + i] *= capped[i].slope;
-        levers[first + i] *= capped[i].slope;
-      });
+      apply_softcap<kGroup>(cap, logits + first, slopes + first, levers + first);
     });
   }
 
@@ -262,12 +258,14 @@ class Row {
 
 // Whether a kernel reads the row operands, and in Phase::kWhole writes the summary.
 template <class Op, class Format>
-inline constexpr bool kHasRowData = Format::kHasOptions || !Op::kRowDataIsOption;
+inline constexpr bool kHasRowData = !Format::kIsTyped || !Op::kRowDataIsOption;
 
 template <class Op, class Format>
 __device__ __forceinline__ GivenOf<Op> given_for(const Rows& rows, int64_t row) {
   if constexpr (kHasRowData<Op, Format>) return read_given<Math, Op>(rows, row);
-  return {};
+  GivenOf<Op> given{};
+  given.skips_dear_results = true;
+  return given;
 }
 
 }  // namespace jax_softmax::cuda

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/device/exchange.cuh"
-#include "cuda/device/row.cuh"
 #include "cuda/device/row_cut.cuh"
+#include "cuda/device/typed_row.cuh"
 
 namespace jax_softmax::cuda {
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/device/batch.cuh"
-#include "cuda/device/memory.cuh"
 #include "cuda/device/pack.cuh"
+#include "cuda/device/unaligned.cuh"
 #include "cuda/plan/geometry.h"
 
 namespace jax_softmax::cuda {
@@ -13,6 +13,7 @@ template <int kSlots>
 struct InputBits {
   uint4 of[kMaxArrays][kSlots];
   uint4 bias[kSlots];
+  uint32_t bias_words[kBiasWords], flag_words[kFlagWords];  // In a typed kernel.
 };
 
 // Offsets count entries from the place, and a batch starts at it.
@@ -27,9 +28,9 @@ struct Streams {
   // Entry (outer, column, 0) of each array.
   static __device__ __forceinline__ Streams at(const Rows& rows, int64_t outer,
                                                int64_t column = 0) {
-    return Streams{rows}.with([&](char*, const Array& array) {
+    return Streams{rows}.with([&](char*, const Array& array, int size) {
       return static_cast<char*>(array.data) +
-             (outer * array.outer_stride + column * array.column_stride) * size(array);
+             (outer * array.outer_stride + column * array.column_stride) * size;
     });
   }
 
@@ -48,12 +49,12 @@ struct Streams {
 
   // An op with one output and nothing else to do always has it.
   __device__ __forceinline__ bool has_output(int i) const {
-    return (kOutputs == 1 && !(Op::kIsOneStep && Format::kHasOptions)) || rows.outputs[i].data;
+    return (kOutputs == 1 && !(Op::kIsOneStep && !Format::kIsTyped)) || rows.outputs[i].data;
   }
 
   template <class Offset>
   __device__ __forceinline__ Streams operator+(Offset offset) const {
-    return with([&](char* place, const Array& array) { return place + offset * size(array); });
+    return with([&](char* place, const Array&, int size) { return place + offset * size; });
   }
 
   // Moves the inputs' places only.
@@ -65,7 +66,7 @@ struct Streams {
   // Keeps the addresses in registers. Otherwise the compiler works them out again for each access.
   template <bool kShared>
   __device__ __forceinline__ Streams pinned() const {
-    return with([](char* place, const Array&) { return pin<kShared>(place); });
+    return with([](char* place, const Array&, int) { return pin<kShared>(place); });
   }
 
   template <class B>
@@ -129,9 +130,13 @@ struct Streams {
       constexpr int kOutput = decltype(number)::value;
       if (!has_output(kOutput)) return;
       float results[N];
-      pack.template finish_into<kOutput, Format::kHasOptions>(finisher, results);
-      with_dtype<Format>(rows.outputs[kOutput].dtype,
-                         [&](DType type) { put(outputs[kOutput], type, results); });
+      pack.template finish_into<kOutput, has_masks(Format::kVariant)>(finisher, results);
+      const auto put_as = [&](DType type) { put(outputs[kOutput], type, results); };
+      if constexpr (Format::kIsTyped) {
+        put_as(Format::output_dtype({}));
+      } else {
+        with_dtype<Format>(rows.outputs[kOutput].dtype, put_as);
+      }
     };
     finish(std::integral_constant<int, 0>{});
     if constexpr (kOutputs > 1) finish(std::integral_constant<int, 1>{});
@@ -163,9 +168,12 @@ struct Streams {
   template <class Moved>
   __device__ __forceinline__ Streams with(Moved moved) const {
     Streams result{rows};
-    for_each_index<kInputs>([&](int i) { result.inputs[i] = moved(inputs[i], rows.inputs[i]); });
-    for_each_index<kOutputs>(
-        [&](int i) { result.outputs[i] = moved(outputs[i], rows.outputs[i]); });
+    for_each_index<kInputs>(
+        [&](int i) { result.inputs[i] = moved(inputs[i], rows.inputs[i], size(rows.inputs[i])); });
+    for_each_index<kOutputs>([&](int i) {
+      const Array& array = rows.outputs[i];
+      result.outputs[i] = moved(outputs[i], array, size_of(Format::output_dtype(array.dtype)));
+    });
     return result;
   }
 };

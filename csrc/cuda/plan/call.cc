@@ -1,7 +1,14 @@
 #include "cuda/plan/call.h"
 
+#include "cuda/plan/typed_options.h"
+
 namespace jax_softmax::cuda {
 namespace {
+
+bool has_row_data(const Rows& rows, const OpFacts& op) {
+  return op.row_data_is_option &&
+         (rows.given.any() || (rows.phase == Phase::kWhole && rows.summary.any()));
+}
 
 Variant variant_for(const Rows& rows, const Options& options, const OpFacts& op) {
   const bool has_entry_scales = options.scale.data && options.scale.column_stride != 0;
@@ -9,18 +16,34 @@ Variant variant_for(const Rows& rows, const Options& options, const OpFacts& op)
   if (has_entry_scales || has_strided_bias || options.logits.data) return Variant::kGeneral;
   if (options.softcap != 0) return Variant::kCapped;
   if (options.bias.data) return Variant::kBiased;
-  const bool has_row_data = rows.given.any() || (rows.phase == Phase::kWhole && rows.summary.any());
-  return options.any() || (op.row_data_is_option && has_row_data) ? Variant::kMasked
-                                                                  : Variant::kPlain;
+  return options.any() || has_row_data(rows, op) ? Variant::kMasked : Variant::kPlain;
+}
+
+std::optional<Call::Instance> typed_instance_for(const Problem& problem, const OpFacts& op) {
+  const auto& [rows, options] = problem;
+  if (has_row_data(rows, op) || !TypedOptions::of(problem)) return {};
+  const bool has_bias = options.bias.data, has_softcap = options.softcap != 0;
+  if (has_bias && (has_softcap || options.masks())) return {};
+  const Variant variant = has_bias ? Variant::kTypedBiased
+                          : options.masks()
+                              ? (has_softcap ? Variant::kTypedCappedMasked : Variant::kTypedMasked)
+                              : (has_softcap ? Variant::kTypedCapped : Variant::kScaled);
+
+  const DType dtype = rows.inputs[0].dtype;
+  const DType output = rows.outputs[0].data ? rows.outputs[0].dtype : dtype;
+  // With half as many entries in its bytes, float32 does as well when a thread masks all at once.
+  if (has_masks(variant) && dtype == DType::kFloat32) return {};
+  if (op.inputs > 1 && rows.inputs[1].dtype != dtype) return {};
+  if (has_bias && options.bias.dtype != dtype && options.bias.dtype != DType::kFloat32) return {};
+  if (output != dtype && (variant != Variant::kScaled || output != DType::kFloat32)) return {};
+  return Call::Instance{variant, kPackBytes / size_of(output)};
 }
 
 }  // namespace
 
-Call::Call(const Problem& problem, const Request& request, const DeviceFacts& facts,
-           const Thresholds& thresholds)
+Call::Call(const Problem& problem, const Request& request, const DeviceFacts& facts)
     : rows(problem.rows),
       options(problem.options),
-      limits(thresholds),
       device(facts),
       op(facts_of(rows.op)),
       size(size_of(rows.inputs[0].dtype)),
@@ -47,6 +70,8 @@ Call::Call(const Problem& problem, const Request& request, const DeviceFacts& fa
     is_packable &= (array.outer_stride - rows.inputs[0].outer_stride) % pack == 0;
     is_dense &= array.outer_stride == rows.width * rows.inner;
   });
+  otherwise = {variant, pack};
+  if (variant != Variant::kPlain && is_dense) typed = typed_instance_for(problem, op);
 }
 
 Call Call::in(Family family) const {
@@ -55,20 +80,34 @@ Call Call::in(Family family) const {
   if (variant == Variant::kPlain && compiled & (is_float16 ? kFloat16Kernels : kPlainKernels))
     return *this;
   Call call = *this;
+  const bool widens = typed && typed->pack * size < kPackBytes;
+  if (typed && compiled & kernels_of(typed->variant) && (!widens || compiled & kWideningKernels)) {
+    call.variant = typed->variant;
+    call.pack = typed->pack;
+    return call;
+  }
+  call.pack = otherwise.pack;
   for (const Variant able : {Variant::kMasked, Variant::kBiased, Variant::kCapped}) {
     call.variant = able;
-    if (able >= variant && compiled & kernels_of(able) &&
-        (pack == 8 || compiled & kAnyDtypeKernels))
+    if (able >= otherwise.variant && compiled & kernels_of(able) &&
+        (call.pack == 8 || compiled & kAnyDtypeKernels))
       return call;
   }
   return as_general();
 }
 
+Call Call::as_untyped() const {
+  Call call = *this;
+  call.typed.reset();
+  call.variant = call.otherwise.variant = std::max(otherwise.variant, Variant::kMasked);
+  call.pack = otherwise.pack;
+  return call;
+}
+
 Call Call::as_general() const {
   Call call = *this;
-  call.variant = Variant::kGeneral;
-  call.pack = 4;
-  return call;
+  call.otherwise = {Variant::kGeneral, 4};
+  return call.as_untyped();
 }
 
 Plan Call::start(Schedule schedule, const char* reason) const {

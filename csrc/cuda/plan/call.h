@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/plan/geometry.h"
+#include "cuda/plan/thresholds.h"
 
 namespace jax_softmax::cuda {
 
@@ -27,9 +28,10 @@ inline Plan refusal(const char* why) {
 }
 
 struct Call {
+  static constexpr Thresholds limits{};
+
   const Rows& rows;
   const Options& options;
-  const Thresholds& limits;
   DeviceFacts device;
   OpFacts op;
   int size;               // Of an entry of the first input, in bytes.
@@ -40,11 +42,20 @@ struct Call {
   bool is_dense = true;
   bool is_packable = true;  // Rows are contiguous, and equally aligned in all arrays.
 
-  Call(const Problem& problem, const Request& request, const DeviceFacts& facts,
-       const Thresholds& thresholds);
+  // What `in` chooses between: the simplest typed variant that can run it, if any, and the simplest
+  // that is plain or not typed.
+  struct Instance {
+    Variant variant;
+    int pack;
+  };
+  std::optional<Instance> typed;
+  Instance otherwise;
+
+  Call(const Problem& problem, const Request& request, const DeviceFacts& facts);
 
   // The same call, with the variant and pack of the best instance that is compiled.
   Call in(Family family) const;
+  Call as_untyped() const;
   Call as_general() const;
   bool is_bare() const {
     return serves(Family::kBare, op) && wants_holding() &&
@@ -78,11 +89,11 @@ struct Call {
     return std::clamp<int>(floor_power_of_two(lanes / 2), pack, kLineBytes / size);
   }
 
-  // The shared memory that a block needs to hold that many packs. With options, each has a byte for
+  // The shared memory that a block needs to hold that many packs. With masks, each has a byte for
   // its mask, and each thread up to a word more.
   int64_t staged_bytes(int64_t packs) const {
     const int64_t masks = packs + max_staged_threads(variant) * 4;
-    return bytes_of(packs) + (variant == Variant::kPlain ? 0 : masks);
+    return bytes_of(packs) + (has_masks(variant) ? masks : 0);
   }
   // What each block may use if a multiprocessor is to hold that many.
   int shared_bytes_for(int blocks) const;

@@ -29,6 +29,27 @@ int slots_wanted(const Call& call) {
   return !call.op.takes_labels ? call.limits.plain_slots : slots_available(call);
 }
 
+// The slots of the instance that holds that many packs in a thread.
+int slots_compiled(const Call& call, int64_t packs) {
+  int slots = packs;
+  while (slots < slots_available(call) &&
+         !has_smaller_instance(call.variant, call.op, call.pack, slots))
+    ++slots;
+  return slots;
+}
+
+// Under typed options an empty slot costs as much as a full one, and so does a thread's set-up.
+int lanes_with_least_work(const Call& call) {
+  const auto work = [&](int lanes) {
+    return lanes * (slots_compiled(call, ceil_div<int64_t>(call.row_packs(), lanes)) + 1);
+  };
+  int best = most_threads(call);
+  for (int lanes = best; lanes * slots_available(call) >= call.row_packs(); lanes -= kWarpSize) {
+    if (work(lanes) < work(best)) best = lanes;
+  }
+  return best;
+}
+
 int lanes_in_warp(const Call& call) {
   // Three slots may let half as many lanes hold the row, where two would leave many lanes idle.
   const int wanted = slots_wanted(call);
@@ -71,7 +92,11 @@ bool gains_from_registers(const Call& call) {
 }
 
 bool suits_block(const Call& call) {
-  // Shared memory is no alternative with a softcap, whose tanh it would compute twice.
+  if (has_typed_softcap(call.variant) && !is_light(call.op) && !has_few_rows(call) &&
+      call.row_bytes() > call.limits.widest_capped_row_in_registers) {
+    return false;
+  }
+  // Shared memory is otherwise no alternative with a softcap, whose tanh it would compute twice.
   const bool may_stage = call.variant != Variant::kPlain && call.options.softcap == 0;
   if (may_stage && !gains_from_registers(call) && !has_few_rows(call) &&
       call.row_bytes() >= call.limits.narrowest_staged_row) {
@@ -84,7 +109,9 @@ bool suits_block(const Call& call) {
 // A block_cluster starts sooner than a staged kernel, but has fewer loads in flight on a full GPU.
 bool suits_block_cluster(const Call& call, const Plan& plan) {
   if (plan.refusal) return false;
-  if (call.variant != Variant::kPlain && gains_from_registers(call) && !suits_block(call)) {
+  if (has_typed_options(call.variant)) {
+    if (is_light(call.op) && call.variant != Variant::kScaled && !suits_block(call)) return true;
+  } else if (call.variant != Variant::kPlain && gains_from_registers(call) && !suits_block(call)) {
     // The more a second pass would cost, the larger the cluster that still pays.
     const Thresholds& limits = call.limits;
     const bool has_small_packs = call.pack * call.size < kPackBytes;
@@ -106,7 +133,7 @@ bool wastes_slots(const Call& call, const Plan& block) {
   if (call.pack != 8 || has_few_rows(call) || block.lanes > 3 * kWarpSize ||
       (is_plain ? !call.is_bare() : call.op.inputs == 1))
     return false;
-  const int slots = is_plain ? block.slots : slots_available(call);
+  const int slots = is_plain ? block.slots : slots_compiled(call, block.slots);
   return call.row_packs() * 100 < block.lanes * slots * call.limits.emptiest_block;
 }
 
@@ -133,6 +160,7 @@ Plan plan_block(const Call& call) {
   if (lanes > call.limits.largest_busy_block && !has_few_rows(call)) {
     lanes = lanes_with(slots_available(call));
   }
+  if (has_typed_options(call.variant)) lanes = lanes_with_least_work(call);
   // Instructions limit 16-bit rows, so avoid empty slots and merges among many warps.
   if (call.is_bare() && call.pack == 8 && slots_wanted(call) > 1 && !has_few_rows(call)) {
     const bool takes_three =
@@ -145,12 +173,18 @@ Plan plan_block(const Call& call) {
 Plan plan_block_cluster(const Call& call) {
   if (!call.has_contiguous_rows()) return refusal(kNeedsLastAxis);
   Plan plan = call.start(Schedule::kBlockCluster, "A row fits in the registers of a cluster.");
-  const int slots = slots_available(call);
+  // Typed options are fastest with four slots, where a cluster has room for the row with those.
+  const bool takes_four =
+      has_smaller_instance(call.variant, call.op, call.pack, 4) &&
+      call.row_packs() <= 4 * most_threads(call, true) * call.most_parts(plan.schedule);
+  const int slots = takes_four ? 4 : slots_available(call);
   const auto parts_of = [&](int threads) {
     return ceil_div<int64_t>(call.row_packs(), slots * threads);
   };
   const int64_t needed = parts_of(most_threads(call, true));
-  int64_t wanted = parts_of(call.limits.cluster_part_threads);
+  int64_t wanted = parts_of(has_typed_options(call.variant) && !has_few_rows(call)
+                                ? call.limits.typed_cluster_part_threads
+                                : call.limits.cluster_part_threads);
   if (wanted > call.limits.portable_cluster) wanted = round_up<int64_t>(wanted, 2);
   plan.parts = call.parts_near(std::max(wanted, needed), Schedule::kBlockCluster);
   if (!plan.parts) return refusal(kNeedsSharing);

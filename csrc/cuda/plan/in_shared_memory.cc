@@ -5,10 +5,15 @@ namespace jax_softmax::cuda {
 namespace {
 
 // Whether instructions limit the kernel, so that a thread needs more packs to pay for its set-up:
-// with options, with a label, or with an exponential and a second input.
+// with options beyond a scale, with a label, or with an exponential and a second input.
 bool is_arithmetic_heavy(const Call& call) {
-  return call.variant != Variant::kPlain || call.op.takes_labels ||
+  return call.variant > Variant::kScaled || call.op.takes_labels ||
          (call.op.inputs > 1 && call.op.maxima > 0);
+}
+
+// Typed options beyond a scale have sizes of their own, unless a label's set-up decides them.
+bool has_typed_sizes(const Call& call) {
+  return is_typed(call.variant) && call.variant > Variant::kScaled && !call.op.takes_labels;
 }
 
 int64_t part_bytes(const Call& call, int64_t parts) {
@@ -26,14 +31,16 @@ int64_t parts_for_blocks(const Call& call, int blocks) {
 int64_t parts_by_size(const Call& call) {
   const Thresholds& limits = call.limits;
   if (!is_arithmetic_heavy(call)) {
+    const bool is_light = call.op.inputs == 1 && call.variant == Variant::kPlain;
     return ceil_div<int64_t>(call.row_bytes(),
-                             call.op.inputs == 1 ? limits.light_part_bytes : limits.part_bytes);
+                             is_light ? limits.light_part_bytes : limits.part_bytes);
   }
+  if (has_typed_sizes(call))
+    return ceil_power_of_two(ceil_div<int64_t>(call.row_bytes(), limits.typed_part_bytes));
   // Twice as many blocks of half the size wait less at their barriers. With a tanh they do not
   // wait.
   const int64_t small_parts = parts_for_blocks(call, 2 * limits.heavy_blocks);
-  const bool may_be_small =
-      call.variant != Variant::kPlain && call.options.softcap == 0 && call.pack == 8;
+  const bool may_be_small = !is_typed(call.variant) && call.options.softcap == 0 && call.pack == 8;
   return may_be_small && small_parts <= call.most_parts(Schedule::kCluster)
              ? small_parts
              : parts_for_blocks(call, limits.heavy_blocks);
@@ -61,7 +68,15 @@ int staged_threads(const Call& call, const Plan& plan) {
   const Thresholds& limits = call.limits;
   const bool is_alone = call.rows.outer * plan.parts <= call.device.multiprocessors;
   const int64_t packs = call.part_packs(plan.parts) * call.op.inputs;
-  if (call.variant != Variant::kPlain && !is_alone) {
+  if (has_typed_sizes(call) && !is_alone) {
+    const int wanted = call.op.maxima > 0 ? limits.typed_packs : limits.usual_packs;
+    // Each pass waits for the bias, which takes more threads to hide.
+    const int blocks = call.variant == Variant::kTypedBiased ? 5 : limits.heavy_blocks;
+    const bool has_few_neighbours = plan.shared_bytes > call.shared_bytes_for(blocks);
+    return std::clamp<int64_t>(floor_power_of_two(call.part_packs(plan.parts) / wanted), kWarpSize,
+                               (has_few_neighbours ? 2 : 1) * limits.usual_threads);
+  }
+  if (!is_typed(call.variant) && !is_alone) {
     // A multiprocessor has registers for one block of the largest size, and its blocks share them.
     int blocks = limits.heavy_blocks;
     while (blocks > 1 && plan.shared_bytes > call.shared_bytes_for(blocks)) --blocks;
@@ -113,6 +128,11 @@ Plan plan_staged(const Call& call, Schedule schedule) {
   plan.shared_bytes = part_bytes(call, plan.parts);
   plan.threads = plan.lanes = staged_threads(call, plan);
   plan.slots = ceil_div<int64_t>(call.part_packs(plan.parts), plan.threads);
+  if (is_typed(call.variant) && has_masks(call.variant)) {
+    // Now that the threads are known, so are their words of masks.
+    plan.shared_bytes = call.bytes_of(call.part_packs(plan.parts)) +
+                        plan.threads * ceil_div(plan.slots * plan.pack, 32) * 4;
+  }
   plan.granule = call.granule_for(plan.threads);
   plan.ahead = call.staged_prefetch_distance(plan);
   return plan;

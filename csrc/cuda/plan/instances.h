@@ -30,7 +30,7 @@ JS_INLINE constexpr unsigned specialisations_of(Family family, const OpFacts& op
     case Family::kStreaming:
       return op.when_streamed;
     case Family::kSplit:
-      return op.when_held & ~(kBiasedKernels | kCappedKernels);
+      return op.when_held & (kEveryPlainKernel | kMaskedKernels | kAnyDtypeKernels);
     case Family::kAcross:
       return kEveryPlainKernel;
     case Family::kByEntry:
@@ -47,9 +47,34 @@ JS_INLINE constexpr bool has_general_kernels(Family family) {
 
 // For a variant between plain and general.
 JS_INLINE constexpr unsigned kernels_of(Variant variant) {
-  return variant == Variant::kMasked   ? kMaskedKernels
-         : variant == Variant::kBiased ? kBiasedKernels
-                                       : kCappedKernels;
+  switch (variant) {
+    case Variant::kScaled:
+      return kScaledKernels;
+    case Variant::kTypedMasked:
+      return kTypedMaskedKernels;
+    case Variant::kTypedBiased:
+      return kTypedBiasedKernels;
+    case Variant::kTypedCapped:
+      return kTypedCappedKernels;
+    case Variant::kTypedCappedMasked:
+      return kTypedCappedMaskedKernels;
+    case Variant::kMasked:
+      return kMaskedKernels;
+    case Variant::kBiased:
+      return kBiasedKernels;
+    default:
+      return kCappedKernels;
+  }
+}
+
+JS_INLINE constexpr bool has_masks(Variant variant) {
+  return variant == Variant::kTypedMasked || variant >= Variant::kTypedCappedMasked;
+}
+JS_INLINE constexpr bool has_typed_options(Variant variant) {
+  return is_typed(variant) && variant != Variant::kPlain;
+}
+JS_INLINE constexpr bool has_typed_softcap(Variant variant) {
+  return variant == Variant::kTypedCapped || variant == Variant::kTypedCappedMasked;
 }
 
 // The one phase that a specialised streaming kernel is compiled for.
@@ -58,7 +83,7 @@ JS_INLINE constexpr Phase usual_phase(bool is_one_step) {
 }
 
 JS_INLINE constexpr bool streams_any_phase(Variant variant, bool is_one_step) {
-  return variant == Variant::kGeneral || (variant != Variant::kPlain && is_one_step);
+  return variant == Variant::kGeneral || (!is_typed(variant) && is_one_step);
 }
 
 inline constexpr int kWarpSize = 32;
@@ -83,7 +108,17 @@ inline constexpr int kMaxThreeSlotThreads = 256;  // Plain 16-bit rows have such
 // The packs that a thread can hold in registers, and the loose entries beside them.
 JS_INLINE constexpr int most_slots(Variant variant, OpFacts op, int pack) {
   if (variant == Variant::kPlain) return 4;
+  if (is_typed(variant)) {
+    const bool is_simple = variant <= Variant::kTypedMasked || pack == 4;
+    return is_light(op) ? (is_simple ? 6 : 4) : (is_simple ? 4 : 3);
+  }
   return (is_light(op) || variant == Variant::kMasked ? 32 : 16) / pack;
+}
+// Whether there is also an instance for fewer slots, which takes fewer registers.
+JS_INLINE constexpr bool has_smaller_instance(Variant variant, OpFacts op, int pack, int slots) {
+  const int most = most_slots(variant, op, pack);
+  return has_typed_options(variant) && pack == 8 && !op.takes_labels && slots < most &&
+         (most == 3 ? slots == 2 : slots == 3 || slots == 4);
 }
 JS_INLINE constexpr int most_loose_entries(Variant variant, int pack, int slots) {
   return pack == 8 && (variant != Variant::kPlain || slots > 2) ? 2 : 1;
@@ -93,10 +128,10 @@ inline constexpr int kMaxSpanThreads = 256;
 inline constexpr int kSpanSlots = 16;
 
 JS_INLINE constexpr int max_staged_threads(Variant variant) {
-  return variant == Variant::kPlain ? 1024 : 768;
+  return is_typed(variant) ? 1024 : 768;
 }
 JS_INLINE constexpr int staged_slots(Variant variant, OpFacts op, int pack) {
-  if (variant == Variant::kPlain) return 1;
+  if (is_typed(variant)) return 1;
   return (is_light(op) || variant == Variant::kMasked ? 16 : 8) / pack;
 }
 JS_INLINE constexpr int max_split_threads(Variant variant, OpFacts op) {
@@ -112,14 +147,14 @@ JS_INLINE constexpr bool may_overflow(Variant variant, OpFacts op) {
 inline constexpr int kMaxStreamThreads = 256;
 // That a multiprocessor has registers for.
 JS_INLINE constexpr int stream_blocks(Variant variant) {
-  return variant == Variant::kPlain ? 4 : variant == Variant::kCapped ? 2 : 3;
+  return is_typed(variant) ? 4 : variant == Variant::kCapped ? 2 : 3;
 }
 // A summary is rescaled once for all its slots, so it gains from a second even with two inputs.
 JS_INLINE constexpr int stream_slots(Variant variant, OpFacts op, int pack) {
-  if (variant == Variant::kPlain) return op.maxima > 0 ? 2 : 2 / op.inputs;
+  if (is_typed(variant)) return op.maxima > 0 ? 2 : 2 / op.inputs;
   return variant == Variant::kGeneral ? 1 : 16 / pack;
 }
-// In a plain kernel, shared memory has this many fillings of each thread's slots on their way.
+// In a typed kernel, shared memory has this many fillings of each thread's slots on their way.
 inline constexpr int kQueuedTurns = 2;
 
 inline constexpr int kMaxTileThreads = 256;

@@ -56,9 +56,8 @@ Plan choose_for_last_axis(const Call& call) {
 
 }  // namespace
 
-Plan plan_rows(const Problem& problem, const Request& request, const DeviceFacts& device,
-               const Thresholds& thresholds) {
-  const Call call(problem, request, device, thresholds);
+Plan plan_rows(const Problem& problem, const Request& request, const DeviceFacts& device) {
+  const Call call(problem, request, device);
   if (request.block_size) return plan_online(request.block_size, "block_size asks for it.");
   if (request.schedule) return plan_forced(call, *request.schedule);
   if (call.is_packable) {

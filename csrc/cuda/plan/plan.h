@@ -9,7 +9,6 @@
 
 #include "core/merge.h"
 #include "core/problem.h"
-#include "cuda/plan/thresholds.h"
 
 namespace jax_softmax::cuda {
 
@@ -63,17 +62,27 @@ inline constexpr std::string_view kScheduleNames[] = {"online",
                                                       "columns_two_pass"};
 
 // How much a kernel's instance decides at run time, which costs it instructions and registers.
-// Each can do all that those before it can.
 enum class Variant : int32_t {
-  kPlain,    // One dtype, no options.
+  // These are typed: compiled for their dtypes. Their options are TypedOptions.
+  kPlain,   // No options.
+  kScaled,  // A scale for each row. The next four have that too.
+  kTypedMasked,
+  kTypedBiased,
+  kTypedCapped,
+  kTypedCappedMasked,
+
+  // These read their dtypes at run time. Each can do all that those before it in this group can.
   kMasked,   // Any dtypes, masks, row operands, and a scale for each row.
   kBiased,   // A bias that is contiguous along rows.
   kCapped,   // A softcap.
   kGeneral,  // A bias with any stride, and a scale for each entry.
 };
 
-inline constexpr std::string_view kVariantNames[] = {"plain", "masked", "biased", "capped",
-                                                     "general"};
+inline constexpr std::string_view kVariantNames[] = {
+    "plain",  "scaled", "typed_masked", "typed_biased", "typed_capped", "typed_capped_masked",
+    "masked", "biased", "capped",       "general"};
+
+JS_INLINE constexpr bool is_typed(Variant variant) { return variant < Variant::kMasked; }
 
 // What the caller adds to the problem.
 struct Request {
@@ -106,8 +115,7 @@ struct Plan {
 };
 
 // For a problem with no empty dimension. It compares its pointers, and never follows them.
-Plan plan_rows(const Problem& problem, const Request& request, const DeviceFacts& device,
-               const Thresholds& thresholds = {});
+Plan plan_rows(const Problem& problem, const Request& request, const DeviceFacts& device);
 
 // For the merge. A cell is one pack of the output.
 struct MergePlan {

@@ -10,9 +10,7 @@ Call as_streamed(const Call& any_call, Schedule schedule) {
   const bool only_summarises = schedule == Schedule::kTwoPass && any_call.wants_holding();
   if (only_summarises || any_call.rows.phase == usual_phase(is_one_step))
     return any_call.in(Family::kStreaming);
-  Call with_options = any_call;
-  with_options.variant = std::max(any_call.variant, Variant::kMasked);
-  const Call call = with_options.in(Family::kStreaming);
+  const Call call = any_call.as_untyped().in(Family::kStreaming);
   return streams_any_phase(call.variant, is_one_step) ? call : call.as_general();
 }
 
@@ -37,7 +35,7 @@ int64_t team_that_pays_off(const Call& call) {
   const auto with = [&](int packs) { return ceil_div<int64_t>(call.row_packs(), packs); };
   if (call.rows.phase != Phase::kFinish)
     return team_for(std::min<int64_t>(with(limits.summary_packs), kMaxStreamThreads));
-  if (call.variant != Variant::kPlain) return with(limits.output_packs * limits.options_factor);
+  if (call.variant > Variant::kScaled) return with(limits.output_packs * limits.options_factor);
   // Round to the nearest team size, which is whole blocks if the row needs several.
   const int64_t threads = with(limits.output_packs / call.op.inputs);
   if (threads <= kWarpSize) return team_for(threads * 3 / 4);
@@ -47,15 +45,15 @@ int64_t team_that_pays_off(const Call& call) {
 
 int64_t wanted_team(const Call& call) {
   const Thresholds& limits = call.limits;
-  const bool is_plain = call.variant == Variant::kPlain;
+  const bool has_queue = is_typed(call.variant);
   const int64_t in_one_wave = team_in_one_wave(call), to_pay_off = team_that_pays_off(call);
   int64_t to_keep_busy = std::min(in_one_wave, call.row_packs());
-  if (is_plain && in_one_wave == 2 * kWarpSize && call.row_packs() < limits.two_warp_packs)
+  if (has_queue && in_one_wave == 2 * kWarpSize && call.row_packs() < limits.two_warp_packs)
     to_keep_busy = std::min<int64_t>(to_keep_busy, kWarpSize);
   // A last wave that is nearly empty would take as long as a full one.
   const bool takes_one_wave =
       (call.rows.phase != Phase::kFinish && in_one_wave >= limits.fewest_sharers) ||
-      (is_plain && to_pay_off <= limits.few_waves * in_one_wave);
+      (has_queue && to_pay_off <= limits.few_waves * in_one_wave);
   return takes_one_wave ? to_keep_busy : std::max(to_pay_off, to_keep_busy);
 }
 
@@ -70,10 +68,10 @@ int64_t wanted_parts(const Call& call) {
 }
 
 // A team should read a 128-byte line at once if the row is long enough, and otherwise at least a
-// 32-byte sector. A plain kernel gets smaller teams, so that each thread can fill its queue.
+// 32-byte sector. A typed kernel gets smaller teams, so that each thread can fill its queue.
 int64_t smallest_team(const Call& call, const Plan& plan) {
   const int64_t packs = call.row_packs();
-  if (plan.variant != Variant::kPlain)
+  if (!is_typed(plan.variant))
     return std::clamp<int64_t>(ceil_div<int64_t>(packs, plan.slots), std::min<int64_t>(packs, 2),
                                8);
   const bool writes_skewed_lines = call.rows.phase == Phase::kFinish && call.is_ragged();
@@ -113,7 +111,7 @@ Plan plan_stream(const Call& any_call, Schedule schedule) {
   plan.lanes = lanes_for(call, plan);
 
   plan.threads = plan.lanes > kWarpSize ? plan.lanes : call.limits.narrow_threads;
-  if (plan.variant == Variant::kPlain)
+  if (is_typed(plan.variant))
     plan.shared_bytes = plan.threads * kQueuedTurns * call.bytes_of(plan.slots);
   plan.granule = call.is_ragged() ? call.granule_for(plan.lanes) : 1;
   const bool starts_with_a_wait = call.rows.labels || call.rows.given.any() || call.is_ragged();

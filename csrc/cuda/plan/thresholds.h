@@ -63,6 +63,8 @@ struct Thresholds {
   int few_rows = 2;
   // The size of each block in a block_cluster.
   int cluster_part_threads = 256;
+  // The same for many rows with typed options. Smaller blocks wait less at their barriers.
+  int typed_cluster_part_threads = 128;
   // A block that would need more threads than this gives each thread more slots instead.
   int largest_busy_block = 384;
   // The threads of a block_cluster that a multiprocessor runs at once, with one input and with two.
@@ -74,6 +76,8 @@ struct Thresholds {
   // Rows of this size or more go to shared memory if they have options and `gains_from_registers`
   // is false.
   int narrowest_staged_row = 16 * kKB;
+  // Under a typed softcap such an op takes so many registers that wider rows go there too.
+  int widest_capped_row_in_registers = 4 * kKB;
   // A call that gains only a little from registers takes a block_cluster of at most this size.
   int largest_small_gain_cluster = 4;
   // With options, a block prefetches into L2 the part of a later block. This is how much later, in
@@ -92,6 +96,9 @@ struct Thresholds {
   // Packs for each thread: if its block has a multiprocessor to itself, in the usual case, and if
   // `is_arithmetic_heavy`.
   int packs_when_alone = 3, usual_packs = 4, heavy_packs = 12;
+  // Under typed options beyond a scale: a block's largest share of a row, and a thread's packs if
+  // the op takes exponentials.
+  int typed_part_bytes = 54 * kKB, typed_packs = 6;
   // With larger parts, memory is idle for so long that another schedule beats a cluster.
   int largest_cluster_part = 136 * kKB;
   // The same limit if rows are so few that the clusters leave most of the GPU idle.
@@ -108,7 +115,7 @@ struct Thresholds {
   // The packs that a thread needs to pay for its set-up, when it summarises and when it only writes
   // outputs. Without options, `output_packs` counts the packs of all inputs together.
   int summary_packs = 32, output_packs = 8;
-  // With options, a thread that writes outputs needs this many times more packs.
+  // With options beyond a scale, a thread that writes outputs needs this many times more packs.
   int options_factor = 4;
   // A plain row of this many packs gets at least 8 threads, which read a 128-byte line at once. A
   // shorter one is faster with 4.

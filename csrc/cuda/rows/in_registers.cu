@@ -17,15 +17,34 @@ constexpr int kThreeSlotBlocks = 5;
 constexpr int kThreeSlotBlocks = 4;  // These GPUs have threads for no more.
 #endif
 
+// About the registers that a kernel with typed options needs, to spill little or nothing. A spilled
+// load must arrive before the next can start.
+template <class Op, class Format>
+constexpr int typed_registers(int slots) {
+  constexpr int N = Format::kPack;
+  constexpr bool kIsCapped = has_typed_softcap(Format::kVariant),
+                 kIsMasked = has_masks(Format::kVariant);
+  if (is_light(kFacts<Op>)) {
+    const int for_bias = Format::kVariant == Variant::kTypedBiased ? 4 : 0;
+    return slots * (N + for_bias) + 24 + 8 * (kIsCapped + kIsMasked);
+  }
+  // Without a maximum, the two inputs wait as bits.
+  if (Op::kMaxima == 0) return slots * (kIsMasked ? 14 : 8) + 32;
+  return slots * N * (kInputCount<Op> + kIsCapped) + 32 + 8 * kIsCapped +
+         16 * (Op::kTakesLabels && !kIsCapped);
+}
+
 // Blocks of the largest size that a multiprocessor must have registers for, or 0 to leave them to
-// the compiler. These give 64 registers to masked 16-bit entries, 80 with either a bias or wider
-// entries, and 128 with both or to an op that is not light. With fewer, they spill. Three plain
-// slots get 48, where the compiler would take as many as for four.
+// the compiler. Three plain slots get 48 registers, where the compiler would take as many as for
+// four. Untyped kernels get 64 for masked 16-bit entries, 80 with either a bias or wider entries,
+// and 128 with both or for an op that is not light. With fewer, they spill.
 template <class Op, class Format, int kSlots>
-constexpr int kResidentBlocks =
-    !Format::kHasOptions ? (kSlots == 3 ? kThreeSlotBlocks : 0)
-    : is_light(kFacts<Op>) && Format::kHasBias == (Format::kPack == 8) ? 3
-                                                                       : 2;
+constexpr int resident_blocks() {
+  if (!Format::kHasOptions) return kSlots == 3 ? kThreeSlotBlocks : 0;
+  if (Format::kIsTyped)
+    return std::clamp(256 / typed_registers<Op, Format>(kSlots), 2, int{kThreeSlotBlocks});
+  return is_light(kFacts<Op>) && Format::kHasBias == (Format::kPack == 8) ? 3 : 2;
+}
 
 // Threads along x share a row, and along y take different ones.
 template <class Op, class Format, int kSlots, Scope kScope>
@@ -33,7 +52,7 @@ __global__ void __launch_bounds__(kSlots == 3 ? kMaxThreeSlotThreads
                                               : max_register_threads(Format::kVariant, kFacts<Op>,
                                                                      Format::kPack,
                                                                      kScope == Scope::kCluster),
-                                  kResidentBlocks<Op, Format, kSlots>)
+                                  resident_blocks<Op, Format, kSlots>())
     in_registers_kernel(const __grid_constant__ typename Format::Params params, int granule,
                         Sharing sharing, int part_packs, int rows_ahead) {
   constexpr int N = Format::kPack;
@@ -71,6 +90,14 @@ template <class Op, class Format>
 auto instance_for(const Plan& plan) {
   constexpr int kMostSlots = most_slots(Format::kVariant, kFacts<Op>, Format::kPack);
   if constexpr (Format::kHasOptions || !Op::kRowDataIsOption) {
+    constexpr int kFew = kMostSlots == 3 ? 2 : 3;
+    if constexpr (has_smaller_instance(Format::kVariant, kFacts<Op>, Format::kPack, kFew)) {
+      if (plan.parts == 1 && plan.slots <= kFew)
+        return in_registers_kernel<Op, Format, kFew, Scope::kBlock>;
+    }
+    if constexpr (has_smaller_instance(Format::kVariant, kFacts<Op>, Format::kPack, 4)) {
+      if (plan.slots <= 4) return in_registers_kernel<Op, Format, 4, Scope::kEither>;
+    }
     return in_registers_kernel<Op, Format, kMostSlots, Scope::kEither>;
   } else {
     // Fewer slots take fewer registers.

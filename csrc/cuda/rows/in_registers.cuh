@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/device/reduce.cuh"
-#include "cuda/device/row.cuh"
+#include "cuda/device/typed_row.cuh"
 
 namespace jax_softmax::cuda {
 
@@ -61,13 +61,13 @@ __device__ __forceinline__ void run_in_registers(const typename Format::Params& 
   constexpr int N = Format::kPack;
   constexpr bool kAlone = kTeam == Team::kOneThread, kInSharedMemory = kTeam != Team::kFromGlobal;
   const Rows& rows = Format::rows(params);
-  const Row<Op, Format> row(params, row_number);
+  const Row<Op, Format> row(params, row_number, 0, share.first);
   const GivenOf<Op> given = given_for<Op, Format>(rows, row_number);
   const int lane = kAlone ? 0 : threadIdx.x, lanes = kAlone ? 1 : blockDim.x;
 
-  // With options, all of a thread's packs are one batch. Without, each is its own, so that an empty
-  // slot costs nothing.
-  using Packs = Batch<N, Format::kHasOptions ? kSlots : 1>;
+  // In a typed kernel each pack is its own batch, so that an empty slot costs little. In the
+  // others, all of a thread's packs are one.
+  using Packs = Batch<N, Format::kIsTyped ? 1 : kSlots>;
   constexpr int kBatches = kSlots / Packs::kSlots;
   const auto first =
       (streams + (share.first + lane * N) * share.step).template pinned<kInSharedMemory>();
@@ -75,7 +75,9 @@ __device__ __forceinline__ void run_in_registers(const typename Format::Params& 
   Held<Op, Batch<1>> loose[kLoose > 0 ? kLoose : 1];
   // An empty slot works on entries that count for nothing, where the op has such. If it were
   // skipped, the compiler would keep each step's values in registers of their own.
-  constexpr bool kPadsSlots = !kHasRowData<Op, Format> && !kInSharedMemory;
+  // Without a maximum to wait for, though, entries under options are added as they are decoded.
+  constexpr bool kAddsAtOnce = Format::kIsTyped && Format::kHasOptions && Op::kMaxima == 0;
+  constexpr bool kPadsSlots = !kHasRowData<Op, Format> && !kInSharedMemory && !kAddsAtOnce;
   const auto for_each_batch = [&](bool with_empty_slots, auto visit) {
     for_each_index<kBatches>([&](int i) {
       const int index = lane + i * lanes;
@@ -94,7 +96,7 @@ __device__ __forceinline__ void run_in_registers(const typename Format::Params& 
     }
   };
 
-  if constexpr (kPadsSlots) {
+  if constexpr (kPadsSlots && !has_masks(Format::kVariant)) {
     for_each_index<kBatches>([&](int i) { held[i].bits = neutral_bits<Op, Format>(); });
   }
   for_each_batch(false, [&](auto& own, const auto& place, const auto& batch) {
@@ -102,14 +104,18 @@ __device__ __forceinline__ void run_in_registers(const typename Format::Params& 
   });
   auto own_summary = SummaryOf<Op>::start(given);
   for_each_batch(kPadsSlots, [&](auto& own, const auto& place, const auto& batch) {
-    const unsigned keep = row.kept(batch);
-    place.unpack(batch, own.bits, own.pack);
-    row.complete(own.pack, batch, own.bits, keep);
+    const bool is_empty = kPadsSlots && decltype(own.pack)::kSize > 1 &&
+                          batch.column >= share.first + share.packs * N;
+    row.decode(place, batch, own.bits, own.pack, is_empty);
     own.pack.cover(own_summary);
+    if constexpr (kAddsAtOnce) own.pack.add_to(own_summary, given);
   });
   own_summary.clamp();
-  for_each_batch(kPadsSlots,
-                 [&](auto& own, const auto&, const auto&) { own.pack.add_to(own_summary, given); });
+  if constexpr (!kAddsAtOnce) {
+    for_each_batch(kPadsSlots, [&](auto& own, const auto&, const auto&) {
+      own.pack.add_to(own_summary, given);
+    });
+  }
 
   const auto summary =
       merge_parts(kInSharedMemory ? merge_lanes(own_summary, lanes) : merge_team(own_summary));
@@ -122,10 +128,12 @@ __device__ __forceinline__ void run_in_registers(const typename Format::Params& 
   const Finisher<Op> finisher(summary, own_summary, given);
   for_each_batch(false, [&](auto& own, const auto& place, const auto& batch) {
     // Two 16-bit inputs take half the registers if they wait as bits, and are decoded again.
-    if constexpr (Format::kHasPlainPairs && kInputCount<Op> > 1 && kSlots > 2) {
+    if constexpr ((Format::kHasPlainPairs || (kAddsAtOnce && N == 8)) && kInputCount<Op> > 1 &&
+                  kSlots > 2) {
       for_each_index<kInputCount<Op>>([&](int i) { forget_origin(own.bits.of[i][0]); });
       place.unpack(batch, own.bits, own.pack);
-      row.complete(own.pack, batch, own.bits, own.pack.keep);
+      // The masks have been applied to the sums, and the op applies them to its outputs.
+      if (!Format::kHasOptions) row.complete(own.pack, batch, own.bits, own.pack.keep);
     }
     place.write_weighed(batch, own.pack, finisher);
   });

@@ -17,7 +17,7 @@ class StagedPart {
 
   __device__ __forceinline__ StagedPart(const RowPart<Op, Format>& part, const SharedArrays& layout)
       : part_(part),
-        row_(part.params, part.row),
+        row_(part.params, part.row, 0, part.cut.head),
         first_column_(part.column_of(part.begin)),
         global_(part.place(part.column_of(part.begin))),
         shared_(Streams<Op, Format>::in_shared_memory(part.rows(), layout)),
@@ -37,13 +37,13 @@ class StagedPart {
                 Batch<1>{static_cast<int>(part_.cut.loose_column(number))},
                 [&](const Pack<Op, 1>& entry) { loose_ = entry; });
     }
-    if constexpr (Format::kHasOptions) {
+    if constexpr (kHasMasks) {
       using Word = Batch<N, 32 / N>;
       uint32_t* kept = kept_;
 #pragma unroll 1
       for (int i = threadIdx.x; i < packs_; i += Word::kSlots * blockDim.x, kept += blockDim.x) {
         const Word word = Word::of(first_column_, i, blockDim.x, packs_);
-        row_.prefetch_bias(word);
+        if constexpr (!Format::kIsTyped) row_.prefetch_bias(word);
         *kept = row_.kept(word);
       }
     }
@@ -56,15 +56,24 @@ class StagedPart {
     S summary = S::start(given);
     wait_for_copies();
     // Finding the maximum first spares each pack an exponential.
-    constexpr bool kFindsMaxFirst = Format::kHasPlainPairs && Op::kMaxima == 1;
+    constexpr bool kFindsMaxFirst =
+        Format::kVariant <= Variant::kScaled && N == 8 && Op::kMaxima == 1;
     if constexpr (kFindsMaxFirst) {
       const DType dtype = Format::dtype({});
+      float scale = 1;
+      if constexpr (Format::kHasOptions) scale = row_.scale();
+      // Under a negative scale, the smallest input is the largest logit.
+      const uint32_t signs = scale < 0 ? 0x80008000 : 0;
       uint32_t pair = kNoPair;
 #pragma unroll 4
       for (int i = threadIdx.x; i < packs_; i += blockDim.x) {
-        pair = largest_pair(pair, reinterpret_cast<const uint4*>(shared_.inputs[0])[i], dtype);
+        const uint4 bits = reinterpret_cast<const uint4*>(shared_.inputs[0])[i];
+        pair = largest_pair(pair, {bits.x ^ signs, bits.y ^ signs, bits.z ^ signs, bits.w ^ signs},
+                            dtype);
       }
-      summary.cover(larger_of(pair, dtype), 0);
+      const float largest = larger_of(pair, dtype);
+      summary.cover(Format::kHasOptions ? Math::rounded_product(largest, fabsf(scale)) : largest,
+                    0);
       summary.clamp();
     }
     for_each_batch([&](int, const Packs&, auto& pack) {
@@ -103,6 +112,8 @@ class StagedPart {
   }
 
  private:
+  static constexpr bool kHasMasks = has_masks(Format::kVariant);
+
   __device__ __forceinline__ void start_fill_of(int i) const {
     if (row_.to_read(Batch<N>{first_column_ + i * N}))
       (shared_ + i * N).start_fill(global_ + i * N);
@@ -110,14 +121,14 @@ class StagedPart {
 
   template <class Visit>
   __device__ __forceinline__ void for_each_batch(Visit visit) const {
-    constexpr int kUnroll = Format::kHasOptions || Op::kTakesLabels ? 1 : 2;
+    constexpr int kUnroll = Format::kVariant > Variant::kTypedBiased || Op::kTakesLabels ? 1 : 2;
     unsigned done = 0;
 #pragma unroll kUnroll
     for (int i = threadIdx.x; i < packs_;
          i += Packs::kSlots * blockDim.x, done += Packs::kEntries) {
       const Packs batch = Packs::of(first_column_, i, blockDim.x, packs_);
       unsigned keep = Packs::kAll;
-      if constexpr (Format::kHasOptions) keep &= kept_[done / 32 * blockDim.x] >> done % 32;
+      if constexpr (kHasMasks) keep &= kept_[done / 32 * blockDim.x] >> done % 32;
       InputBits<Packs::kSlots> bits;
       Pack<Op, Packs::kEntries> pack;
       row_.load_bias(batch, bits);
@@ -130,7 +141,7 @@ class StagedPart {
 
   const RowPart<Op, Format> part_;
   const Row<Op, Format> row_;
-  const int first_column_;  // Only a plain row, which does not need it, can be too long for this.
+  const int first_column_;  // Only a row that does not need it can be too long for this.
   const Streams<Op, Format> global_, shared_;
   uint32_t* const kept_;  // For each thread and each 32 of its entries, what the masks keep.
   const int packs_;

@@ -55,12 +55,21 @@ cudaError_t visit_instance(const Launch& launch, Visit visit) {
         constexpr Variant kVariant = decltype(known)::value;
         if constexpr (kCompiled & kernels_of(kVariant)) {
           if (plan.variant != kVariant) return;
-          if (plan.pack == 8) launched = with(Untyped<kVariant, 8>{});
-          if constexpr (kCompiled & kAnyDtypeKernels) {
-            if (plan.pack == 4) launched = with(Untyped<kVariant, 4>{});
+          if constexpr (is_typed(kVariant)) {
+            launched = visit_typed_with_options<kVariant, (kCompiled & kWideningKernels) != 0>(
+                launch.problem, plan.pack, with);
+          } else if (plan.pack == 8) {
+            launched = with(Untyped<kVariant, 8>{});
+          } else if constexpr (kCompiled & kAnyDtypeKernels) {
+            launched = with(Untyped<kVariant, 4>{});
           }
         }
       };
+      try_variant(std::integral_constant<Variant, Variant::kScaled>{});
+      try_variant(std::integral_constant<Variant, Variant::kTypedMasked>{});
+      try_variant(std::integral_constant<Variant, Variant::kTypedBiased>{});
+      try_variant(std::integral_constant<Variant, Variant::kTypedCapped>{});
+      try_variant(std::integral_constant<Variant, Variant::kTypedCappedMasked>{});
       try_variant(std::integral_constant<Variant, Variant::kMasked>{});
       try_variant(std::integral_constant<Variant, Variant::kBiased>{});
       try_variant(std::integral_constant<Variant, Variant::kCapped>{});

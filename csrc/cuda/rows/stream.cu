@@ -87,7 +87,7 @@ struct StreamReader {
         take(first, (start + first * N).template pinned<false>());
       }
     };
-    if constexpr (Format::kHasOptions) {
+    if constexpr (!Format::kIsTyped) {
       for_each_turn([&](int first, const auto& place) {
         // The registers hold too few loads to keep memory busy, so L2 takes a later batch's.
         constexpr int kAhead = kSlots == 1 ? 3 : kSlots;
@@ -99,19 +99,20 @@ struct StreamReader {
         take_batch<kPass>(own, row, place, Batch<N, kSlots>::of(0, first, lanes, packs), visit);
       });
     } else {
+      static_assert(!has_masks(Format::kVariant));
       const int lane = threadIdx.x;
       PackQueue<Op, Format, kSlots> queue(start + lane * N, packs - lane);
       for_each_turn([&](int first, const auto& place) {
         InputBits<1> loaded[kSlots];
         queue.take(place, packs - first, loaded);
-        take_plain_packs<kPass>(own, row, place, first, packs, loaded, visit);
+        take_typed_packs<kPass>(own, row, place, first, packs, loaded, visit);
       });
     }
   }
 
   // Each pack is its own batch, so that an empty slot costs nothing.
   template <Pass kPass, class Visit>
-  static __device__ __forceinline__ void take_plain_packs(S& own, const Row<Op, Format>& row,
+  static __device__ __forceinline__ void take_typed_packs(S& own, const Row<Op, Format>& row,
                                                           const Streams<Op, Format>& first_place,
                                                           int first, int packs,
                                                           const InputBits<1> (&loaded)[kSlots],
