@@ -66,9 +66,9 @@ SPEEDS = {
         kernels={
             "softmax": {
                 "plain": Slowdown(1.05, 1.0),
-                "masked": Slowdown(1.15, 1.05),
+                "masked": Slowdown(1.2, 1.1),
                 "biased": Slowdown(1.25, 1.05),
-                "capped": Slowdown(1.25, 1.75),
+                "capped": Slowdown(1.45, 1.55),
                 "general": Slowdown(3, 3),
             },
             "log_softmax": {
@@ -86,7 +86,7 @@ SPEEDS = {
             "cross_entropy": {
                 "plain": Slowdown(1.1, 1.1),
                 "masked": Slowdown(1.25, 1.4),
-                "capped": Slowdown(2.1, 1.4),
+                "capped": Slowdown(1.9, 1.3),
                 "general": Slowdown(3, 2.3),
             },
             "distribution": {
@@ -101,7 +101,7 @@ SPEEDS = {
         other_axis_stored=2.1,
         other_axis_with_options=2.1,
         other_axis_with_bias=2.6,
-        wide_with_bias_or_cap=1.8,
+        wide_with_bias_or_cap=1.6,
         short_with_options=3.5,
         shortest_packed_row=128,
         launch=12 * _MEGABYTE,
