@@ -233,6 +233,8 @@ def assert_like_either(actual, stock, exact, tolerance, name=""):
 
     with np.errstate(invalid="ignore"):
         size = largest_in_row(exact) + 1e-2
+        if "derivative" in name:  # Two readers' gradients may cancel, after each was rounded.
+            size = np.maximum(size, np.median(size))
         # Where the code rounds badly, as beside a fill of 1e4, two right results differ as much.
         slack = np.minimum(4 * largest_in_row(stock - exact), size / 8)
         is_near = [

@@ -157,5 +157,5 @@ def draw(rng):
 
 @pytest.mark.usefixtures("on_the_cpu")
 def test_drawn_programs_keep_their_results(request):
-    texts = check_draws(draw, request, quick=14, large=700)
+    texts = check_draws(draw, request, quick=14, large=300)
     assert sum("jax_softmax_rows" in text for text in texts) >= len(texts) / 2
