@@ -82,6 +82,11 @@ def heads_in_the_batch(a):
     return softmax(where(mask, q @ k.mT, -1e4)) @ v
 
 
+def less_the_logsumexp(a, mask, fill):
+    x = where(mask, wide(scores(a)), fill)
+    return mixed(a, jnp.exp(x - jax.nn.logsumexp(x, -1, keepdims=True)))
+
+
 def one_head(q, k, v):
     return softmax(where(causal(), q @ k.T, -jnp.inf)) @ v
 
@@ -263,6 +268,20 @@ MATCHES = {
         "repeat mask",
     ),
     "a mild added mask": (between(lambda a, x: added(a.holes, x, -3)), "repeat bias"),
+    "a product with a mask": (between(lambda a, x: x * a.holes), "repeat mask"),
+    "a product with a mask, less the rest": (
+        between(lambda a, x: wide(x) * a.holes - 1e10 * (1.0 - a.holes)),
+        "repeat mask",
+    ),
+    "a product with a triangle, less the rest": (
+        between(lambda a, x: wide(x) * jnp.tri(T, S) - 1e10 * (1 - jnp.tri(T, S))),
+        "repeat causal",
+    ),
+    "the exponential of a log_softmax": (
+        lambda a: mixed(a, jnp.exp(jax.nn.log_softmax(where(a.holes, wide(scores(a)), -1e30)))),
+        "repeat mask",
+    ),
+    "less the logsumexp": (lambda a: less_the_logsumexp(a, causal(), -jnp.inf), "repeat causal"),
     "a sink's column": (
         lambda a: mixed(a, softmax(sink_column(a, where(a.holes, scores(a), -1e4)))[..., :-1]),
         "repeat mask sink",
@@ -385,6 +404,11 @@ NEAR_MISSES = {
         "`reshape` cuts or reorders",
     ),
     "a softmax over the queries": (lambda a: mixed(a, softmax(scores(a), 2)), None),
+    "a product with one mask, less another": (
+        between(lambda a, x: wide(x) * a.holes - 1e10 * (1.0 - a.padding)),
+        "finite fill",
+    ),
+    "less a logsumexp that a fill absorbs": (lambda a: less_the_logsumexp(a, a.holes, -1e30), None),
     "a late sum of fewer keys": (masked_sum, "leaves out keys"),
     "a late sum with an epsilon": (
         lambda a: divided_late(a, lambda o, t: o / (t + 1)),

@@ -10,6 +10,7 @@ import numpy as np
 from jax_softmax._fuse.ir.graph import RESHAPES, Graph, Node, Value, is_array
 from jax_softmax._fuse.ir.terms import Term, Terms, is_widening
 from jax_softmax._fuse.ir.views import Axes, Shape, per_row, views_of
+from jax_softmax._fuse.match.sixteen_bits import SMALLEST_MASK
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,10 +124,15 @@ def _fits(value: Value, normalised: Normalised) -> bool:
     return normalised.function == "logsumexp" or value.shape == shape
 
 
+def _holds_a_finite_fill(term: Term) -> bool:
+    is_fill = SMALLEST_MASK <= abs(term.number or 0) < math.inf
+    return is_fill or any(map(_holds_a_finite_fill, term.args))
+
+
 class _Matcher:
     def __init__(self, graph: Graph, terms: Terms) -> None:
         self.found: dict[Value, Normalised] = {}
-        self._terms = terms
+        self._terms, self._opened = terms, Terms(opens_floats=True)
         self._totals: dict[Value, _Total] = {}
         for node in graph.nodes:
             self._visit(node)
@@ -236,6 +242,11 @@ class _Matcher:
                 total is not None and uncast(logits) is total.exponent and self._hides_masked(total)
             )
         if not is_same:
+            return None
+        # On a row of fills, a logsumexp that holds the maximum rounds to the fill. The difference
+        # is then 0, where a log_softmax is minus the logarithm of the width.
+        is_shifted = self._unshifted(logits, summed.axes, summed.mask) is not None
+        if not is_shifted and _holds_a_finite_fill(self._opened(logits)):
             return None
         return Normalised("log_softmax", self._distribution(logits, summed.axes, summed.mask))
 

@@ -75,6 +75,7 @@ READERS = {
     "loss": lambda a: integer_loss(a.z, a.labels, where=a.where),
     "difference": lambda a: a.weights - pick(a.z, a.labels) + logsumexp(a.z, -1, where=a.where),
     "gather": lambda a: pick(log_softmax(a.z, where=a.where), a.labels),
+    "less the logsumexp": lambda a: pick(a.z - logsumexp(a.z, -1, keepdims=True), a.labels),
     "one-hot": lambda a: optax.softmax_cross_entropy(a.z, hot(a), where=a.where),
     "smoothed": lambda a: optax.softmax_cross_entropy(
         a.z, optax.smooth_labels(hot(a), 0.125), where=a.where

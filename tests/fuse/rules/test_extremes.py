@@ -48,6 +48,24 @@ def with_entry(row, column, entry):
     return x
 
 
+@pytest.mark.parametrize(
+    "masked",
+    [lambda x: jnp.where(LEGAL, x, -1e30) / 2, lambda x: x + (jnp.asarray(LEGAL) - 1.0) * 1e30],
+    ids=["selected", "added"],
+)
+@pytest.mark.parametrize(
+    "read", [lambda z: z, jnp.exp, lambda z: pick(z, LABELS)], ids=["stored", "exp", "gathered"]
+)
+def test_an_empty_row_less_its_logsumexp(masked, read, backend):
+    """The fill absorbs the logarithm of the width, which a log_softmax would keep."""
+
+    def function(x):
+        return read(masked(x) - logsumexp(masked(x), -1, keepdims=True))
+
+    result = assert_like_stock(function, X, uses_kernels=None)
+    np.testing.assert_array_equal(result[1], read(jnp.zeros_like(X))[1])
+
+
 @pytest.mark.parametrize("is_traced", [True, False], ids=["traced", "constant"])
 def test_smoothing_over_classes_at_the_lowest_float(is_traced, backend):
     def loss(x, smoothing):

@@ -34,9 +34,11 @@ def find(facts: Facts) -> Iterator[Verdict]:
 
 def _softmaxes(facts: Facts) -> Iterator[tuple[Subject, Softmax]]:
     for subject in facts.subjects(facts.softmaxes):
-        if subject.function == "softmax":
-            found = facts.softmaxes[subject.value]
-            yield subject, Softmax(subject.value, found.distribution, found.clears_empty_rows)
+        weights, user = subject.value, subject.value.only_user
+        if subject.function == "log_softmax" and user and user.name == "exp":
+            weights = user.outputs[0]
+        if (found := facts.softmaxes.get(weights)) and found.function == "softmax":
+            yield subject, Softmax(weights, found.distribution, found.clears_empty_rows)
     whole = {found.distribution for found in facts.softmaxes.values()}
     for value, total in normalisers.totals(facts.graph, facts.terms).items():
         results = (result for user in total.exponentials.users for result in user.outputs)
@@ -59,7 +61,7 @@ def _propose(
     attention = min(found, key=_operand_entries)
     call.check_sharding(attention)
     path = attention.path
-    steps = (*path.before, *path.after)
+    steps = (step.node.outputs[0] for step in (*path.before, *path.after))
     return Candidate(
         subjects=[subject],
         inputs=attention.inputs,
@@ -67,7 +69,7 @@ def _propose(
         outputs=[path.result.value, *filter(None, [softmax.total])],
         build=lambda arrays: call.results(attention, arrays, softmax.total),
         estimate=cost.estimate(_problem(attention), facts.speeds),
-        interior=[path.first.outputs[0], *(step.node.outputs[0] for step in steps), subject.value],
+        interior=[path.first.outputs[0], *steps, softmax.weights],
         kernel="attention",
         absorbed=list(_absorbed(attention)),
     )

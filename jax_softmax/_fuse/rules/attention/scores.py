@@ -56,6 +56,8 @@ class Scores:
         _check_dtype(node)
         if name == "convert_element_type" and dtype.itemsize == 2:
             self._round(dtype)
+        elif name == "mul" and narrowest(others[0]).shape[-1] > 1 and _is_switch(others[0]):
+            self.select(levels.conditions(others[0], is_zero=False), 0, node)
         elif name in ("mul", "neg") or (name, step.position) == ("div", 0):
             factor = others[0] if others else number(-1, self.rank, dtype)
             self.multiply("div" if name == "div" else "mul", narrowest(factor), node)
@@ -106,6 +108,8 @@ class Scores:
         late = node if any(select.fill != -math.inf for select in self.selects) else None
         masks, biases = levels.masks_and_biases(addend, dtype)
         for mask in masks:
+            if self._deepens_last_fill(mask):
+                continue
             self.added, self.fills = (
                 apply("add", cast(total, dtype), mask) if total else mask
                 for total in (self.added, self.fills)
@@ -115,6 +119,18 @@ class Scores:
             self.bias_holds_a_fill |= levels.holds_a_fill(bias)
             self.add_bias(bias, dtype)
             self.late_bias = self.late_bias or late
+
+    def _deepens_last_fill(self, mask: Term) -> bool:
+        """Makes one select of `scores * kept - 1e10 * (1 - kept)`, if this is its second half."""
+        found = levels.levels(mask) or set()
+        if len(self.selects) != 1 or self.added or len(found) != 2:
+            return False
+        ((conditions, fill, node),) = self.selects
+        if fill != 0 or set(conditions) != set(levels.conditions(mask)):
+            return False
+        self.selects, self.fills = (), None
+        self.select(conditions, min(found), node)
+        return True
 
     def _round(self, dtype: np.dtype) -> None:
         """The kernel keeps the scores' digits, but what overflows must still do so."""
@@ -158,6 +174,10 @@ class Weights:
                 raise Refusal("the weights are scaled by what differs from key to key", node)
             self.conditions += levels.conditions(part, is_zero=False)
             self.factor = combined("mul", self.factor, number(sum(found), len(part.shape)))
+
+
+def _is_switch(factor: Term) -> bool:
+    return levels.levels(factor) == {0, 1}
 
 
 def _multipliers(op: str, term: Term) -> Iterator[tuple[str, Term]]:
