@@ -65,7 +65,7 @@ class Work:
     torch_peers: Mapping[str, Function] = dataclasses.field(default_factory=dict)
     # The floor as a function of the operands, for work that is not bound by memory.
     floor: Function | None = None
-    # Says, from the operands, what to save beside our figures.
+    # Says, from the operands, what to save beside our figures, in place of the kernels' schedules.
     note: Callable[..., str] | None = None
     tolerance: float = 0.1  # For "like_stock". Two bfloat16 runs round at different places.
     times_stock: bool = True

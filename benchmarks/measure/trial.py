@@ -16,6 +16,7 @@ from benchmarks.measure.machine import Machine
 from benchmarks.measure.timing import Clock
 from benchmarks.results import FLOORS, Result
 from benchmarks.work import Noise, Work
+from jax_softmax._api.explain import schedules
 
 _LONGEST_FAILURE = 300
 _COLD_CACHES = 8  # A cold call's operands were last read this many L2 caches of reads ago.
@@ -47,8 +48,8 @@ class Trial:
             self._attempt([name], self._start_peer, name, compiler)
 
     def start_checks(self, compiler: Compiler) -> None:
-        if self.work.note and "ours" in self._unfailed():
-            self._attempt(["ours"], self._take_note, self.work.note)
+        if self.work.jitted and "ours" in self._unfailed():
+            self._attempt(["ours"], self._say_how_ours_runs)
         if self.work.judged:
             self._attempt(self._unfailed(), self._start_check, compiler)
 
@@ -85,8 +86,16 @@ class Trial:
         operands = self._make.outputs[name in FLOORS]
         self._peers[name] = peers.make(name, self.case, self.work, operands, self.machine, compiler)
 
-    def _take_note(self, note: Callable[..., str]) -> None:
-        self._figures["ours"]["note"] = note(*self._make.outputs[0])
+    def _say_how_ours_runs(self) -> None:
+        def with_pullback(x: Any, *rest: Any) -> Any:
+            return jax.vjp(lambda x: self.work.ours(x, *rest[:-1]), x)[1](rest[-1])
+
+        operands, figures = self._make.outputs[0], self._figures["ours"]
+        if self.work.note:
+            figures["note"] = self.work.note(*operands)
+        else:
+            traced = jax.make_jaxpr(with_pullback if self.case.backward else self.work.ours)
+            figures["schedules"] = schedules(traced(*operands).jaxpr, self.machine.backend)
 
     def _start_check(self, compiler: Compiler) -> None:
         operands, _ = self._make.outputs

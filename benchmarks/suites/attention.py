@@ -33,6 +33,7 @@ _TABLE: dict[tuple[Shape, tuple[str, ...]], tuple[int, int]] = {
     ((1, 2048, 64, 8, 64), ("sinks", "window 128")): (295, 240),
     ((2, 4096, 8, 4, 256), ("softcap", "window 1024")): (2220, 1820),
 }
+_SHORT = (50, 77, 130)  # Lengths around that at which XLA is as fast.
 HEADS = ((8, 8), (12, 12), (16, 4), (24, 8), (28, 4), (16, 1))
 DEPTHS = (64, 64, 80, 96, 128, 128, 256)
 
@@ -80,6 +81,14 @@ def cudnn(inputs: Arrays, **options: Any) -> Array:
 
 def cudnn_can_run(case: Case) -> bool:
     return not {"softcap", "sinks"} & set(case.options)
+
+
+def _cases() -> Iterator[Case]:
+    for shape, options in _TABLE:
+        yield Case("attention", "attention", shape, direction="both", options=options)
+    for tokens in _SHORT:
+        shape = 2**14 // tokens, tokens, 12, 12, 64
+        yield Case("short_attention", "attention", shape, direction="both")
 
 
 def _drawn(draw: Draw) -> Iterator[Case]:
@@ -233,8 +242,8 @@ def _targets(run: Run) -> Iterator[Verdict]:
 
 
 SUITE = Suite(
-    ("attention",),
-    lambda: [Case("attention", "attention", s, direction="both", options=o) for s, o in _TABLE],
+    ("attention", "short_attention"),
+    _cases,
     _work,
     _table,
     {"cuda": _targets},

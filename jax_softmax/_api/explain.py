@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jax_softmax._api.arguments import Axis
 from jax_softmax._api.attention import attention
@@ -84,8 +84,7 @@ def explain(x: Any, axis: Axis = -1, **options: Any) -> Explanation:
     call = next(_kernel_calls(traced.jaxpr), None)
     if call is None:
         return Explanation("xla", None, "There is no kernel for these options.")
-    kernel = call.params["kernel"]
-    types: Any = dict(zip(call.params["names"], (var.aval for var in call.invars), strict=True))
+    kernel, types = call
     if isinstance(kernel, Products):
         return _of_a_chunk(kernel, types, name.removeprefix("linear_"), options)
     dtypes = [aval.dtype for aval in (*types.values(), *traced.out_avals)]
@@ -98,6 +97,12 @@ def explain(x: Any, axis: Axis = -1, **options: Any) -> Explanation:
         return Explanation("xla", None, " ".join(reasons))
     schedule, reason = kernel.describe(types, chosen.backend)
     return Explanation(chosen.backend, schedule, " ".join([*reasons, reason]))
+
+
+def schedules(jaxpr: Jaxpr, backend: str) -> list[str]:
+    """Those that a program's calls get on a kernel backend, each once. The benchmark saves them."""
+    names = (kernel.describe(types, backend)[0] for kernel, types in _kernel_calls(jaxpr))
+    return [name for name in dict.fromkeys(names) if name != "none"]
 
 
 def _of_a_chunk(
@@ -117,10 +122,12 @@ def _is_abstract_or_large(value: Any) -> bool:
     return isinstance(value, jax.ShapeDtypeStruct) or (is_array and value.ndim > 0)
 
 
-def _kernel_calls(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+def _kernel_calls(jaxpr: Jaxpr) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Each call's kernel, and the types of its operands."""
     for equation in jaxpr.eqns:
         if equation.primitive is kernel_p:
-            yield equation
+            types = zip(equation.params["names"], (v.aval for v in equation.invars), strict=True)
+            yield equation.params["kernel"], dict(types)
         for inner in jaxprs_in_params(equation.params):
             yield from _kernel_calls(inner)
 

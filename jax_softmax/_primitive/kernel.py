@@ -82,7 +82,7 @@ class Kernel:
 
     def describe(self, types: Types, backend: str, /) -> tuple[str, str]:
         """The schedule that a kernel backend picks for these operands, and why."""
-        raise NotImplementedError
+        return "none", "There is no schedule to choose."
 
     def batched(self) -> Self:
         """The same computation on operands with one more leading axis."""

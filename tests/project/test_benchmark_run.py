@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import jax_softmax
 from benchmarks.__main__ import main
 from benchmarks.case import DTYPES, Case
 from benchmarks.measure import runner, trial
@@ -59,6 +60,8 @@ def test_the_command_writes_json_tables_and_progress(tmp_path):
     ]
     assert [result.moved_bytes for result in run.results[:2]] == [20 * 197 * 4, 20 * 197 * 6]
     assert all(r.time(peer) > 0 for r in run.results for peer in ("ours", "xla", "floor"))
+    schedule = jax_softmax.explain(jnp.zeros((20, 197), "float16")).schedule
+    assert [r.figure("ours", "schedules")[0] for r in run.results[:2]] == [schedule] * 2
     assert "6/6 odd 5x781 float16 backward" in done.stderr
     assert "targets measured here" in done.stdout
     if importlib.util.find_spec("matplotlib"):
