@@ -81,10 +81,11 @@ def explain(x: Any, axis: Axis = -1, **options: Any) -> Explanation:
     arrays = {key: value for key, value in options.items() if _is_abstract_or_large(value)}
     traced = jax.make_jaxpr(lambda x, arrays: function(x, **options | arrays))(x, arrays)
 
-    call = next(_kernel_calls(traced.jaxpr), None)
-    if call is None:
+    calls = list(_kernel_calls(traced.jaxpr))
+    if not calls:
         return Explanation("xla", None, "There is no kernel for these options.")
-    kernel, types = call
+    # A small step in XLA may come first, such as looking the labels up in a mask.
+    kernel, types = min(calls, key=lambda call: call[0].backend == "xla")
     if isinstance(kernel, Products):
         return _of_a_chunk(kernel, types, name.removeprefix("linear_"), options)
     dtypes = [aval.dtype for aval in (*types.values(), *traced.out_avals)]

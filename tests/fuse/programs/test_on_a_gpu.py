@@ -45,7 +45,8 @@ TEMPORARIES = {
     "clip": (4, 128),
     "lm_head": (1, 786),
     "distillation_kl": (0, 1002),
-    "guarded": (1, 1187),
+    # JAX 0.10's XLA copies an array that one branch overwrites and the other reads.
+    "guarded": (2 if jax.__version_info__ < (0, 11) else 1, 1187),
 }
 
 
