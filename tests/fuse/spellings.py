@@ -1,5 +1,6 @@
 """Idioms that the tables of spellings are written in."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -25,6 +26,11 @@ def log_sum(x):
 
 def pick(x, labels, **options):
     return jnp.take_along_axis(x, labels[..., None], -1, **options)[..., 0]
+
+
+def older_optax_loss(x, labels, **options):
+    logits = x - jax.lax.stop_gradient(x.max(-1, keepdims=True))
+    return log_sum(logits)[..., 0] - pick(logits, labels, **options)
 
 
 def hot(labels):

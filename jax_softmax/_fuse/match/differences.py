@@ -11,7 +11,7 @@ from jax_softmax._fuse.ir.graph import Node, Value
 from jax_softmax._fuse.ir.terms import Terms, is_widening
 from jax_softmax._fuse.ir.views import views_of
 from jax_softmax._fuse.match import indices
-from jax_softmax._fuse.match.normalisers import Normalised
+from jax_softmax._fuse.match.normalisers import Normalised, without_shift
 from jax_softmax._fuse.match.parts import Part, Reader
 
 _DEEPEST, _MOST_ANCESTORS = 8, 64
@@ -48,11 +48,22 @@ def joined(
             part = Part("entropy", rows, factor=wanted)
         else:
             part = dataclasses.replace(
-                part, quantity="log_prob", factor=-wanted, is_difference=True
+                part,
+                quantity="log_prob",
+                factor=-wanted,
+                is_difference=True,
+                is_shifted=_cancels_a_shift(part, terms),
             )
         rest = tuple((factor, addend) for addend, factor in addends.items())
         return reader._replace(value=value, parts=(part,), rest=rest)
     return None
+
+
+def _cancels_a_shift(logit: Part, terms: Terms) -> bool:
+    """It would not for a label out of range that gives a logit of 0, as a one-hot's does."""
+    labels, distribution = logit.labels, logit.rows.distribution
+    has_a_logit = labels is not None and (labels.outside == "clip" or labels.is_nan_outside)
+    return has_a_logit and without_shift(distribution, terms) != distribution
 
 
 def _addends(

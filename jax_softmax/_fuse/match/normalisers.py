@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -48,13 +49,24 @@ class _Total(NamedTuple):
     mask: Value | None
 
 
+_Shift = tuple[Value, tuple[Value, bool]]  # Logits, and their maximum as `unstopped` has it.
+
+
 def find(graph: Graph, terms: Terms) -> dict[Value, Normalised]:
-    return _Matcher(graph, terms).found
+    return _Matcher(graph.nodes, terms).found
 
 
 def totals(graph: Graph, terms: Terms) -> dict[Value, Total]:
     """Every sum of exponentials, whether or not anything is divided by it."""
-    return _Matcher(graph, terms).totals()
+    return _Matcher(graph.nodes, terms).totals()
+
+
+def without_shift(distribution: Distribution, terms: Terms) -> Distribution:
+    """The same probabilities, from the logits before `stop_gradient(max)` was subtracted."""
+    logits, axes = distribution.logits, distribution.axes
+    shift = _Matcher((), terms).moved_shift(logits, axes, None)
+    is_frozen = shift and shift[1][1] and not (distribution.mask or distribution.sink)
+    return Distribution(uncast(shift[0]), axes) if shift and is_frozen else distribution
 
 
 def uncast(value: Value) -> Value:
@@ -130,11 +142,11 @@ def _holds_a_finite_fill(term: Term) -> bool:
 
 
 class _Matcher:
-    def __init__(self, graph: Graph, terms: Terms) -> None:
+    def __init__(self, nodes: Iterable[Node], terms: Terms) -> None:
         self.found: dict[Value, Normalised] = {}
         self._terms, self._opened = terms, Terms(opens_floats=True)
         self._totals: dict[Value, _Total] = {}
-        for node in graph.nodes:
+        for node in nodes:
             self._visit(node)
 
     def totals(self) -> dict[Value, Total]:
@@ -212,7 +224,7 @@ class _Matcher:
     def _at_log(self, operand: Value) -> Normalised | None:
         """Without the shift the sum may overflow, and the code then gives no logsumexp."""
         total = self._logged_total(operand)
-        if total is None or self._shift(total.exponent, total.axes, total.mask) is None:
+        if total is None or self.moved_shift(total.exponent, total.axes, total.mask) is None:
             return None
         return Normalised("logsumexp", Distribution(uncast(total.exponent), total.axes, total.mask))
 
@@ -220,7 +232,7 @@ class _Matcher:
         for logarithm, peak in ((first, second), (second, first)):
             log = statistic(logarithm).made_by("log")
             total = log and self._logged_total(log.inputs[0])
-            shift = total and self._shift(total.exponent, total.axes, total.mask)
+            shift = total and self.moved_shift(total.exponent, total.axes, total.mask)
             # The maximum that was subtracted must return with the same derivative.
             if total and shift and first.shape == second.shape and unstopped(peak) == shift[1]:
                 return Normalised("logsumexp", self._kept(shift[0], total.axes, total.mask))
@@ -245,7 +257,7 @@ class _Matcher:
             return None
         # On a row of fills, a logsumexp that holds the maximum rounds to the fill. The difference
         # is then 0, where a log_softmax is minus the logarithm of the width.
-        is_shifted = self._unshifted(logits, summed.axes, summed.mask) is not None
+        is_shifted = self.moved_shift(logits, summed.axes, summed.mask) is not None
         if not is_shifted and _holds_a_finite_fill(self._opened(logits)):
             return None
         return Normalised("log_softmax", self._distribution(logits, summed.axes, summed.mask))
@@ -295,8 +307,8 @@ class _Matcher:
 
     def _distribution(self, exponent: Value, axes: Axes, mask: Value | None) -> Distribution:
         """Drops shifts by the maximum, and an earlier log_softmax. They change no probability."""
-        while logits := self._unshifted(exponent, axes, mask):
-            exponent = logits
+        while shift := self.moved_shift(exponent, axes, mask):
+            exponent = shift[0]
         kept = self._kept(exponent, axes, mask)
         earlier = self.found.get(kept.logits)
         if earlier and earlier.function == "log_softmax" and mask is None:
@@ -312,10 +324,8 @@ class _Matcher:
             logits = uncast(select.inputs[2])
         return Distribution(logits, axes, mask)
 
-    def _shift(
-        self, value: Value, axes: Axes, mask: Value | None
-    ) -> tuple[Value, tuple[Value, bool]] | None:
-        """If `value` is some logits less their maximum: those, and that as `unstopped` has it."""
+    def _shift(self, value: Value, axes: Axes, mask: Value | None) -> _Shift | None:
+        """None unless `value` is some logits less their maximum."""
         sub = uncast(value).made_by("sub")
         if sub is None or sub.inputs[0].shape != value.shape:
             return None
@@ -329,10 +339,10 @@ class _Matcher:
         reduced = self._kept(reduction.inputs[0], axes, mask)
         return (logits, peak) if reduced == self._kept(logits, axes, mask) else None
 
-    def _unshifted(self, value: Value, axes: Axes, mask: Value | None) -> Value | None:
+    def moved_shift(self, value: Value, axes: Axes, mask: Value | None) -> _Shift | None:
         """Like `_shift`, and through the transposes that `vmap` puts after the maximum."""
         if shift := self._shift(value, axes, mask):
-            return shift[0]
+            return shift
         sub = uncast(value).made_by("sub")
         if sub is None or (sub.inputs[0].shape, sub.inputs[1].shape) != (
             value.shape,
@@ -341,8 +351,9 @@ class _Matcher:
             return None
         logits, peak = _untransposed(sub.inputs[0]), _untransposed(unstopped(sub.inputs[1])[0])
         reduction = self._behind_guards(unstopped(peak)[0]).made_by("reduce_max")
-        is_moved = reduction and logits is not sub.inputs[0] and reduction.inputs[0] is logits
-        return sub.inputs[0] if is_moved else None
+        reduced = reduction and _untransposed(reduction.inputs[0])
+        is_moved = reduced is logits and logits is not sub.inputs[0]
+        return (sub.inputs[0], unstopped(sub.inputs[1])) if is_moved else None
 
     def _behind_guards(self, peak: Value) -> Value:
         """Looks through `initial=-inf`, and through the swap of an infinite maximum for 0."""

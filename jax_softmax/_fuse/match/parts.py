@@ -69,6 +69,7 @@ class Part:
     skips_zero_targets: bool = False  # They get no gradient.
     hides_nan: bool = False  # A test of each entry's weight makes a row with no weight give 0.
     is_difference: bool = False  # A log_prob that the code writes as `logit - logsumexp`.
+    is_shifted: bool = False  # Such a difference, of logits less their maximum. That cancels.
 
 
 class Reader(NamedTuple):

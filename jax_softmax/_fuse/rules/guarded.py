@@ -18,8 +18,20 @@ from jax_softmax._primitive.kernel import Kernel, kernel_p
 Function = Callable[[Sequence[Any]], list[Array]]
 
 
+@jax.custom_batching.custom_vmap
+def for_all_examples(test: Array) -> Array:
+    """One answer under `vmap`. With one for each example, `cond` would run both its branches."""
+    return test
+
+
+@for_all_examples.def_vmap
+def _(size: int, is_batched: Any, tests: Array) -> tuple[Array, bool]:
+    return for_all_examples(tests.all()), False
+
+
 def guarded(is_ordinary: Array, fast: Function, exact: Function, inputs: Sequence[Any]) -> Any:
     """The two functions give results of one type, and close over no tracer."""
+    is_ordinary = for_all_examples(is_ordinary)
     if not isinstance(is_ordinary, jax.core.Tracer):
         return (fast if is_ordinary else exact)(inputs)
 
@@ -55,7 +67,7 @@ def guarded(is_ordinary: Array, fast: Function, exact: Function, inputs: Sequenc
                         return jax.vjp(along(exact, inputs), at)[1](arrays)[0]
                     return jax.jvp(along(exact, inputs), (at,), (arrays,))[1]
 
-                return lax.cond(is_ordinary, of_fast, of_exact)
+                return lax.cond(for_all_examples(is_ordinary), of_fast, of_exact)
 
             return linear
 

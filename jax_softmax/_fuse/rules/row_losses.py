@@ -14,7 +14,8 @@ from jax_softmax._fuse.ir import storage
 from jax_softmax._fuse.ir.graph import Value
 from jax_softmax._fuse.ir.terms import Remembering, narrowest
 from jax_softmax._fuse.match import indices, normalisers
-from jax_softmax._fuse.match.logits import Logits, candidates
+from jax_softmax._fuse.match.earlier_steps import candidates
+from jax_softmax._fuse.match.logits import Logits
 from jax_softmax._fuse.match.normalisers import Distribution
 from jax_softmax._fuse.match.offsets import with_offset
 from jax_softmax._fuse.match.parts import LOG_PROB, Part, Reader, Rows
@@ -156,15 +157,18 @@ def _returned_totals(facts: Facts) -> dict[Distribution, list[tuple[Value, norma
 
 
 def ways_to_read(facts: Facts, parts: Sequence[Part]) -> dict[Rows, Logits]:
-    quantities: dict[Rows, set[str]] = {}
+    parts_of: dict[Rows, list[Part]] = {}
     for part in parts:
         for rows in filter(None, (part.rows, part.other)):
-            quantities.setdefault(rows, set()).add(part.quantity)
-    return {rows: _cheapest(facts, rows, wanted) for rows, wanted in quantities.items()}
+            parts_of.setdefault(rows, []).append(part)
+    return {rows: _cheapest(facts, rows, own) for rows, own in parts_of.items()}
 
 
-def _cheapest(facts: Facts, rows: Rows, quantities: set[str]) -> Logits:
-    found = list(candidates(rows.distribution, facts.terms, rows.views, rows.is_frozen, "rows"))
+def _cheapest(facts: Facts, rows: Rows, parts: Sequence[Part]) -> Logits:
+    quantities, distribution = {part.quantity for part in parts}, rows.distribution
+    if all(part.is_shifted for part in parts):
+        distribution = normalisers.without_shift(distribution, facts.terms)
+    found = list(candidates(distribution, facts.terms, rows.views, rows.is_frozen, "rows"))
     usable = [with_offset(c, facts.terms) for c in found] if quantities == {"logsumexp"} else found
     if not quantities.isdisjoint(DISTRIBUTION_KERNELS):
         usable = [c for c in usable if c.cap_then_rate() and not c.bias]
@@ -173,7 +177,7 @@ def _cheapest(facts: Facts, rows: Rows, quantities: set[str]) -> Logits:
         usable = [c for c in usable if c.scale_then_cap()]
     if found and not usable:
         raise Refusal("no kernel for these readers takes this bias, fill or cap")
-    return cheapest(facts, usable, gives_rows=True)
+    return cheapest(facts, usable, gives_rows=True, gives_logs=quantities != {"logsumexp"})
 
 
 class Passes:

@@ -18,7 +18,8 @@ from jax_softmax._fuse.ir import storage
 from jax_softmax._fuse.ir.graph import ELEMENTWISE, Node, Value
 from jax_softmax._fuse.ir.releases import body, is_from
 from jax_softmax._fuse.ir.terms import Term
-from jax_softmax._fuse.match.logits import Logits, candidates
+from jax_softmax._fuse.match.earlier_steps import candidates
+from jax_softmax._fuse.match.logits import Logits
 from jax_softmax._fuse.match.normalisers import Distribution, Normalised
 from jax_softmax._fuse.model import meshes, passes
 from jax_softmax._fuse.model.cost import ByMode, Cost, Estimate, both
@@ -126,7 +127,10 @@ def _qualifies(formula: Formula) -> bool:
 
 def _propose(facts: Facts, formula: Formula) -> Candidate:
     distributions = list(dict.fromkeys(n.distribution for n in formula.members.values()))
-    read = [cheapest(facts, _ways(facts, each), gives_rows=True) for each in distributions]
+    read = [
+        cheapest(facts, _ways(facts, each), gives_rows=True, gives_logs=True)
+        for each in distributions
+    ]
     axes = distributions[0].axes
     inside = {*formula.members, *(value for step in formula.steps for value in step.outputs)}
     others = list(

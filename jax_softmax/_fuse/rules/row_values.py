@@ -13,6 +13,7 @@ from jax_softmax._fuse.ir.terms import Term
 from jax_softmax._fuse.ir.views import View, per_row
 from jax_softmax._fuse.match.logits import keep
 from jax_softmax._fuse.match.parts import LOG_PROB, Part, Reader
+from jax_softmax._fuse.rules.guarded import for_all_examples
 from jax_softmax._fuse.rules.row_kernels import DISTRIBUTION_KERNELS, RowPass
 from jax_softmax._fuse.rules.rule import Arrays
 from jax_softmax._fuse.rules.tangents import with_tangent_of
@@ -54,7 +55,7 @@ def value(part: Part, kernel: RowPass, results: Mapping[str, Array], arrays: Arr
     if part.quantity in ("log_prob_sum", "other_sum"):
         # The sum could overflow before a small weight brings it back.
         found, coefficient = _mean(part, kernel, results, arrays), coefficient * part.rows.width
-    elif part.is_difference and "logsumexp" in results:
+    elif part.is_difference and "logsumexp" in results and not part.is_shifted:
         found = _if_label_fits(part, results["logit"], arrays) - results["logsumexp"]
     elif part.is_difference and part.labels and part.labels.is_nan_outside:
         # A label out of range gives NaN, with the gradient of the logsumexp alone.
@@ -137,5 +138,6 @@ def _without_nan(part: Part, found: Array, kernel: RowPass, arrays: Arrays) -> A
         "divergence": has_no_softmax,
     }
     if test := tests.get(part.quantity):
-        is_nan = lax.cond(is_nan.any(), lambda: is_nan & test(), lambda: is_nan)
+        has_no_nan = for_all_examples(~is_nan.any())
+        is_nan = lax.cond(has_no_nan, lambda: is_nan, lambda: is_nan & test())
     return jnp.where(is_nan, 0, found)

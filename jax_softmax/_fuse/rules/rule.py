@@ -73,13 +73,19 @@ def conformed(array: jax.Array, like: Value) -> jax.Array:
     return with_sharding(array, aval.sharding)
 
 
-def cheapest(facts: Facts, ways: Iterable[Logits], gives_rows: bool) -> Logits:
-    """The best of the ways in which a kernel could read a softmax's logits."""
+def cheapest(facts: Facts, ways: Iterable[Logits], gives_rows: bool, gives_logs: bool) -> Logits:
+    """The best of the ways in which a kernel could read a softmax's logits.
+
+    A kernel that `gives_logs` has results that depend on a masked entry's logit, such as a loss.
+    """
     logits = min(ways, key=lambda way: passes.kernel_reading(facts.speeds, way), default=None)
     if logits is None:
         raise Refusal(
             "XLA computes these logits as it goes, and a kernel would need them in memory"
         )
+    if gives_logs and passes.may_move(logits.late_bias):
+        reason = "a bias that follows a mask gets a gradient from masked entries, unlike a kernel's"
+        raise Refusal(reason, cure="add it before the mask")
     if meshes.may_gather(logits, gives_rows):
         raise Refusal("on an Auto mesh the rows may be cut, and a kernel would gather them")
     return logits

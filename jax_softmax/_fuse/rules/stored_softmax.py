@@ -14,7 +14,8 @@ from jax_softmax._fuse.ir.graph import Value
 from jax_softmax._fuse.ir.terms import INT32, Term, Terms, apply, iota, is_portable, number
 from jax_softmax._fuse.ir.views import View, per_row, views_of
 from jax_softmax._fuse.match import indices
-from jax_softmax._fuse.match.logits import Logits, candidates, computed, keep
+from jax_softmax._fuse.match.earlier_steps import candidates
+from jax_softmax._fuse.match.logits import Logits, computed, keep
 from jax_softmax._fuse.match.normalisers import Distribution, uncast
 from jax_softmax._fuse.model import meshes, passes
 from jax_softmax._fuse.model.cost import ByMode, Cost, Estimate, both
@@ -42,7 +43,7 @@ def _propose(facts: Facts, value: Value) -> Candidate | None:
         return None
     ways = candidates(distribution, terms, gives=normalised.function)
     usable = [way for way in ways if not way.is_sliced and way.scale_then_cap()]
-    logits = cheapest(facts, usable, gives_rows=False)
+    logits = cheapest(facts, usable, gives_rows=False, gives_logs=normalised.function != "softmax")
     if normalised.clears_empty_rows and set(logits.masks) != _own_masks(
         distribution, logits, terms
     ):

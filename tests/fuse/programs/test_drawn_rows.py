@@ -16,7 +16,7 @@ from jax.nn import log_softmax, logsumexp, softmax
 
 from fuse.compare import wide
 from fuse.drawn import DEVICES, Program, check_draws
-from fuse.spellings import entropy, integer_loss, kl, pick
+from fuse.spellings import entropy, integer_loss, kl, log_sum, older_optax_loss, pick, shifted
 
 SHAPE = _, LENGTH, CLASSES = DEVICES, 6, 40
 
@@ -76,6 +76,9 @@ READERS = {
     "difference": lambda a: a.weights - pick(a.z, a.labels) + logsumexp(a.z, -1, where=a.where),
     "gather": lambda a: pick(log_softmax(a.z, where=a.where), a.labels),
     "less the logsumexp": lambda a: pick(a.z - logsumexp(a.z, -1, keepdims=True), a.labels),
+    "shifted difference": lambda a: older_optax_loss(a.z, a.labels),
+    "moving shift": lambda a: log_sum(shifted(a.z))[..., 0] - pick(shifted(a.z), a.labels),
+    "capped loss": lambda a: integer_loss(4 * jnp.tanh(a.z / 4), a.labels),
     "one-hot": lambda a: optax.softmax_cross_entropy(a.z, hot(a), where=a.where),
     "smoothed": lambda a: optax.softmax_cross_entropy(
         a.z, optax.smooth_labels(hot(a), 0.125), where=a.where

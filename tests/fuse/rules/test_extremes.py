@@ -216,6 +216,16 @@ def test_checkify_sees_a_label_out_of_range(loss, backend):
     assert "index 600" in message
 
 
+@pytest.mark.parametrize(
+    "read", [log_softmax, lambda z: integer_loss(z, LABELS)], ids=["log_softmax", "loss"]
+)
+def test_a_bias_after_a_mask_has_a_gradient_where_it_is_masked(read, backend):
+    def function(floats):
+        return read(jnp.where(LEGAL[0], floats["x"], -jnp.inf) + floats["bias"])
+
+    assert_like_stock(function, {"x": X, "bias": X[0]}, uses_kernels=None)
+
+
 def sanitised(x):
     return jnp.where(jnp.isnan(x), -1e9, jnp.clip(x, -1e9, 1e9))
 
@@ -249,6 +259,7 @@ ON_A_MESH = {
     "masked classes": lambda x, y: integer_loss(jnp.where(LEGAL[0], x, -1e9), y),
     "weighted classes": lambda x, y: (one_hot(y, CLASSES) * X[0] * log_softmax(x)).sum(-1),
     "a guard": lambda x, y: integer_loss(sanitised(x), y),
+    "safe targets": lambda x, y: optax.safe_softmax_cross_entropy(x, jax.lax.cummax(x, 1)),
 }
 
 
@@ -256,11 +267,31 @@ ON_A_MESH = {
 @pytest.mark.parametrize("name", ON_A_MESH)
 def test_generated_steps_are_sharded_on_an_explicit_mesh(name, backend):
     mesh = jax.make_mesh((4,), ("d",), (AxisType.Explicit,), devices=jax.devices("cpu"))
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh), whatever_it_costs():
         args = jax.device_put((X, LABELS), NamedSharding(mesh, jax.P("d")))
         lowered = jax.jit(with_gradients(fuse_small(ON_A_MESH[name]))).lower(*args)
         actual = lowered.compile()(*args)
     assert kernels_in(lowered) and "all-gather" not in lowered.compile().as_text()
-    for got, expected in zip(actual, with_gradients(ON_A_MESH[name])(X, LABELS), strict=True):
+    stock = jax.jit(with_gradients(ON_A_MESH[name]))(X, LABELS)
+    for got, expected in zip(actual, stock, strict=True):
         assert got.sharding.spec[0] == "d"
+        assert_alike(got, expected)
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("name", ["a guard", "safe targets"])
+def test_a_test_of_the_data_stays_a_branch_under_vmap(name, backend):
+    """A select in its place would run both sides, and JAX cannot shard one on an Explicit mesh."""
+
+    def mapped(function):
+        return with_gradients(jax.vmap(function, (1, None), 1))
+
+    x = np.stack([X, with_entry(2, 5, 2e9)], 1)
+    mesh = jax.make_mesh((4,), ("d",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh), whatever_it_costs():
+        args = jax.device_put((x, LABELS), NamedSharding(mesh, jax.P("d")))
+        lowered = jax.jit(mapped(fuse_small(ON_A_MESH[name]))).lower(*args)
+        actual = lowered.compile()(*args)
+    assert kernels_in(lowered) and "stablehlo.case" in lowered.as_text()
+    for got, expected in zip(actual, mapped(ON_A_MESH[name])(x, LABELS), strict=True):
         assert_alike(got, expected)

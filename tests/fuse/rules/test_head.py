@@ -79,6 +79,19 @@ def z_loss_by_hand(a):
     return (log_z + 0.1 * jnp.square(log_z) - picked(z, a.labels)).mean()
 
 
+def shifted_by_hand(a):
+    z = logits(a)
+    z -= jax.lax.stop_gradient(z.max(-1, keepdims=True))
+    return jnp.where(a.mask, jnp.log(jnp.exp(z).sum(-1)) - picked(z, a.wild), 0).mean()
+
+
+def token_by_token(a):
+    def loss(hidden, label):
+        return -log_softmax(a.table @ hidden)[label]
+
+    return jax.vmap(jax.vmap(loss))(a.hidden, a.labels).mean()
+
+
 def with_entropy(a, keep=lambda entropy: entropy):
     log_p = log_softmax(logits(a) / 0.7)
     entropy = -(jnp.exp(log_p) * log_p).sum(-1)
@@ -116,6 +129,8 @@ TOTALS = {
     ).mean(),
     "a learned temperature": lambda a: ce(logits(a) / a.scalar, a.labels).mean(),
     "a z-loss by hand": z_loss_by_hand,
+    "shifted by hand": shifted_by_hand,
+    "token by token": token_by_token,
     "learned weights": lambda a: jnp.vdot(ce(logits(a), a.labels), a.weights) / a.scalar,
     "an entropy bonus": with_entropy,
     "an entropy with no gradient": lambda a: with_entropy(a, jax.lax.stop_gradient),

@@ -18,6 +18,7 @@ from fuse.spellings import (
     kl,
     log_sum,
     normalised,
+    older_optax_loss,
     pick,
     shifted,
 )
@@ -30,9 +31,9 @@ def half_stopped_maximum(a):
     return peak + log_sum(a.x - stop_gradient(peak))
 
 
-def older_optax_loss(a):
-    logits = a.x - stop_gradient(a.x.max(-1, keepdims=True))
-    return log_sum(logits)[..., 0] - pick(logits, a.labels)
+def over_tokens(loss, a):
+    """As after a product under `vmap`, the classes' axis comes first."""
+    return jax.vmap(jax.vmap(loss, (1, 0)), (1, 0))(a.x.transpose(2, 0, 1), a.labels)
 
 
 def guarded_entropy(a, test):
@@ -64,7 +65,15 @@ CROSS_ENTROPY = {
     "optax, wild labels": lambda a: integer_loss(a.x, a.wild),
     "optax, masked classes": lambda a: integer_loss(a.x, a.labels, where=a.holes),
     "optax, masked rows": lambda a: integer_loss(a.x, a.labels, where=a.tokens),
-    "older optax": older_optax_loss,
+    "older optax": lambda a: older_optax_loss(a.x, a.labels),
+    "older optax, wild labels": lambda a: older_optax_loss(a.x, a.wild),
+    "older optax, clipped labels": lambda a: older_optax_loss(a.x, a.wild, mode="clip"),
+    "older optax, filled labels": lambda a: older_optax_loss(a.x, a.wild, fill_value=3.0),
+    "older optax, an empty row": lambda a: older_optax_loss(
+        jnp.where(a.holes, a.x, -1e30), a.labels
+    ),
+    "optax on each token": lambda a: over_tokens(integer_loss, a),
+    "an index on each token": lambda a: over_tokens(lambda x, i: log_softmax(x)[i], a),
     "z-loss": lambda a: integer_loss(a.x, a.labels) + 0.1 * logsumexp(a.x, -1) ** 2,
     "shifted": lambda a: integer_loss(wide(a.x)[:, :-1] / a.column[:, 1:], a.labels[:, 1:]),
     "shifted and flat": lambda a: integer_loss(
@@ -72,6 +81,7 @@ CROSS_ENTROPY = {
     ),
     "shifted afterwards": lambda a: pick(log_softmax(a.x)[:, :-1], a.labels[:, 1:]),
     "padded vocabulary": lambda a: pick(log_softmax(a.x[..., :-7]), a.wild),
+    "capped after its padding": lambda a: integer_loss(3 * jnp.tanh(a.x[..., :-7] / 3), a.wild),
     "gather": lambda a: pick(-log_softmax(a.x), a.wild, fill_value=3.0),
     "clipped gather": lambda a: pick(log_softmax(a.x), a.wild, mode="clip"),
     "index": lambda a: log_softmax(a.x).reshape(-1, CLASSES)[jnp.arange(12), a.wild.ravel()],
