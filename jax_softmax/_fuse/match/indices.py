@@ -73,6 +73,17 @@ def gathered_labels(node: Node, axis: int, terms: Terms) -> Labels | None:
     return Labels(labels, outside, math.nan if fill is None else float(fill))
 
 
+def gathered_column(node: Node, terms: Terms) -> Labels | None:
+    """The column, if the gather takes the same one of every row, as `x[..., [-1]]` does."""
+    (operand, index), rank = node.inputs, len(node.inputs[0].shape)
+    rows, indexed = (*operand.shape[:-1], 1), node.params["dimension_numbers"].start_index_map
+    takes_a_column = tuple(node.params["slice_sizes"]) == rows == node.outputs[0].shape
+    is_clipped = getattr(node.params["mode"], "name", "") in ("CLIP", "PROMISE_IN_BOUNDS")
+    if takes_a_column and is_clipped and tuple(indexed) == (rank - 1,) and {*index.shape} == {1}:
+        return Labels(viewed(terms(index), View("reshape", index.shape, (1,) * rank)), "clip")
+    return None
+
+
 def is_squeeze(node: Node, terms: Terms) -> bool:
     """Whether it is a gather that only drops an axis of size 1, as `take(0, axis)` may."""
     if node.name != "gather" or node.inputs[1].shape != (1,):

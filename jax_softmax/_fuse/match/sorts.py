@@ -309,6 +309,9 @@ class _Follower:
             nucleus = nucleus_ending_at(place, found)
             found.ranking.results[result] = Entry(found.is_descending, place, nucleus)
             return None
+        if found and (place := indices.gathered_column(node, self._terms)):
+            found.ranking.results[result] = Entry(found.is_descending, place)
+            return None
         order = self._addressed(node)
         if order and order.kind == "columns" and uncast(source) is uncast(order.ranking.x):
             return order._replace(kind="entries")

@@ -139,6 +139,7 @@ TOP_P = {
 }
 TOP_K = {
     "the last of top_k": lambda x, p: lax.top_k(x, 50)[0][:, -1],
+    "the last of top_k, by a list": lambda x, p: lax.top_k(x, 50)[0][:, [-1]],
     "the least of top_k": lambda x, p: lax.top_k(x, 50)[0].min(-1),
     "a place in a sort": lambda x, p: jnp.sort(x)[:, -40],
     "a place in a negated sort": lambda x, p: (-jnp.sort(-x))[:, 2],
