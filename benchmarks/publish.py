@@ -48,5 +48,6 @@ def _saved_runs(suite: str, results: Path) -> list[Run]:
 def _figures(suite: str, run: Run) -> str:
     machine = run.machine
     cores = f", {machine['cores']} cores" if machine["backend"] == "cpu" else ""
-    source = literal(f"{machine['device']}{cores}, JAX {machine['versions']['jax']}")
+    releases = "JAX {jax}, jax_softmax {jax-softmax}".format_map(machine["versions"])
+    source = literal(f"{machine['device']}{cores}, {releases}")
     return join([f"{source}. {SUITES[suite].table(run)}", report.failures(run)])

@@ -11,20 +11,12 @@ from typing import Any
 
 import jax
 
+import jax_softmax
 from benchmarks.measure import cupti
 from benchmarks.measure.timing import Clock, HostClock, KernelClock
 
 _MOST_CALLS_IN_A_ROW = 50
-_PACKAGES = (
-    "jax-softmax",
-    "jax",
-    "jaxlib",
-    "optax",
-    "liger-kernel",
-    "torch",
-    "torch-npu",
-    "triton",
-)
+_PACKAGES = ("jax", "jaxlib", "optax", "liger-kernel", "torch", "torch-npu", "triton")
 
 
 class Machine:
@@ -49,7 +41,7 @@ class Machine:
         return _ascend_device() if self.backend == "ascend" else _torch_device(self._jax_place)
 
     def describe(self) -> dict[str, Any]:
-        versions = {"python": platform.python_version()}
+        versions = {"python": platform.python_version(), "jax-softmax": jax_softmax.__version__}
         for package in _PACKAGES:
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                 versions[package] = importlib.metadata.version(package)

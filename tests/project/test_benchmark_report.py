@@ -23,7 +23,7 @@ def made_up_run(regimes, figures, backend="cuda", dtypes=("bfloat16", "float32")
         "cores": 1,
         "load": 0,
         "peak_bytes_per_second": 4.4e12 / 0.915,
-        "versions": {"jax": 1},
+        "versions": {"jax": 1, "jax-softmax": 2},
     }
     return Run(machine, "command", "2000-01-01", len(results), results)
 
