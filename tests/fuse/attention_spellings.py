@@ -391,6 +391,10 @@ NEAR_MISSES = {
     ),
     "a learned softcap": (between(lambda a, x: a.scalar * jnp.tanh(x)), "no positive constant"),
     "a bias on the fill": (between(lambda a, x: where(a.holes, x, -9) + a.bias), "finite fill"),
+    "a float32 bias on an added 16-bit mask": (
+        between(lambda a, x: wide(added(a.holes, x)) + a.bias),
+        "finite fill",
+    ),
     "two mild fills": (
         between(lambda a, x: where(a.holes, where(causal(), x, -5), -9)),
         "different fills",

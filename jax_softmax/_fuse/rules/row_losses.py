@@ -63,7 +63,7 @@ def families(facts: Facts) -> list[tuple[Softmaxes, list[Reader]]]:
     result = []
     for members, own in {id(group): group for group in groups.values()}.values():
         in_order = {value: members[value] for value in sorted(members, key=place.__getitem__)}
-        result.append((in_order, _with_logsumexps(in_order, own)))
+        result.append((in_order, _without_lone_logits(_with_logsumexps(in_order, own))))
     return result
 
 
@@ -130,6 +130,14 @@ def _with_logsumexps(members: Softmaxes, readers: Sequence[Reader]) -> list[Read
             part = Part("logsumexp", Rows(distribution))
             readers.append(Reader(value, (part,), distribution.logits.shape))
     return readers
+
+
+def _without_lone_logits(readers: list[Reader]) -> list[Reader]:
+    """XLA gathers a logit faster. A kernel helps only if its gradient cancels a softmax's."""
+    quantities = {part.quantity for reader in readers for part in reader.parts}
+    if quantities & {"logsumexp", "log_prob"}:
+        return readers
+    return [reader for reader in readers if any(p.quantity != "logit" for p in reader.parts)]
 
 
 def _returned_steps(facts: Facts, members: Softmaxes, readers: Sequence[Reader]) -> list[Reader]:

@@ -260,7 +260,9 @@ def _recomputing(summands: Callable[..., list[Array]], axes: Any, is_costly: boo
         logs, count = log_probs(entries, normalisers), len(totals) // (1 + len(moved))
         changes = [jnp.zeros_like(total) for total in totals[:count]]
         for at, (place, number) in enumerate(itertools.product(moved, range(count)), count):
-            change = (terms[at] - jnp.exp(logs[place]) * totals[at]) * moved[place]
+            # A sum that does not read this softmax must not pass its NaN on.
+            shared = jnp.where(totals[at] == 0, 0, jnp.exp(logs[place]) * totals[at])
+            change = (terms[at] - shared) * moved[place]
             changes[number] += change.sum(axes, keepdims=True)
         if others := moving(directions[2]):
             _, more = jvp_along(lambda *arrays: summands(logs, arrays), operands, others)

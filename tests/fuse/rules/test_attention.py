@@ -47,6 +47,17 @@ def test_a_spelling_keeps_its_values_and_gradients(name, at_any_size):
     check_attention(on_operands(TAKEN[name][0]), *arguments, is_exact=name in MATCHES)
 
 
+def test_a_row_that_a_select_makes_nan_leaves_the_keys_gradient_finite(at_any_size):
+    def masked(a, x):
+        return jnp.where(a.holes, x + jnp.where(a.padding, 0, -1e4).astype(x.dtype), -jnp.inf)
+
+    function, (floats, fixed) = on_operands(between(masked)), operands("bfloat16")
+    assert attention_calls(for_a_gpu(function), floats, fixed)
+    result, pullback = jax.vjp(lambda floats: for_a_gpu(function)(floats, fixed), floats)
+    assert (jnp.isnan(result) == jnp.isnan(function(floats, fixed))).all()
+    assert jnp.isnan(result).any() and jnp.isfinite(pullback(jnp.ones_like(result))[0]["k"]).all()
+
+
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_a_near_miss_is_left_with_its_reason(name, at_any_size):
     spelling, reason = NEAR_MISSES[name]

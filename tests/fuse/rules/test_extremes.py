@@ -226,6 +226,26 @@ def test_a_bias_after_a_mask_has_a_gradient_where_it_is_masked(read, backend):
     assert_like_stock(function, {"x": X, "bias": X[0]}, uses_kernels=None)
 
 
+def test_a_nan_stays_out_of_the_gradients_that_do_not_read_it(backend):
+    def own_and_joint(floats):
+        p, q = softmax(floats["x"]), softmax(floats["y"])
+        return jnp.log1p(p).sum(), jnp.sqrt(p * q).sum()
+
+    def gradient(function):
+        return jax.grad(function, has_aux=True)
+
+    with whatever_it_costs():
+        found, _ = run(own_and_joint, {"x": X, "y": with_entry(1, 5, np.nan)}, transform=gradient)
+    np.testing.assert_array_equal(found["y"], 0)
+
+
+def test_a_logit_beside_an_entropy_takes_no_pass_of_its_own(backend):
+    def function(x):
+        return pick(x, LABELS), logsumexp(x, -1) - (softmax(x) * x).sum(-1)
+
+    assert kernels_in(jax.jit(fuse_small(function)).lower(X)) == ["entropy"]
+
+
 def sanitised(x):
     return jnp.where(jnp.isnan(x), -1e9, jnp.clip(x, -1e9, 1e9))
 

@@ -35,6 +35,7 @@ def results(found: Attention, arrays: Arrays, total: Value | None) -> list[jax.A
         "sink": (*roles.batch, roles.heads),
         "lengths": roles.batch,
         "factor": roles.of_result,
+        "is_nan": roles.of_result,
         "scale": (),
     }
     inputs = found.inputs
@@ -46,7 +47,7 @@ def results(found: Attention, arrays: Arrays, total: Value | None) -> list[jax.A
     for constraint in constraints:
         operands["query"] = constraint.applied(operands["query"], roles.of_query)
 
-    factor = operands.pop("factor", None)
+    of_rows = [operands.pop(name, None) for name in ("factor", "is_nan")]
     settings = found.masks.settings(*map(factors.extent, (roles.queries, roles.keys)))
     if "scale" not in operands:
         constant = found.scale and found.scale.number
@@ -54,12 +55,13 @@ def results(found: Attention, arrays: Arrays, total: Value | None) -> list[jax.A
     function: Any = attention_with_added_mask if found.masks.is_added else attention
     output = function(**operands, **settings, softcap=found.softcap)
 
-    def as_written(array: jax.Array, factor: jax.Array | None) -> dict[str, jax.Array]:
+    def as_written(array: jax.Array, factor: Any, is_nan: Any) -> dict[str, jax.Array]:
         array = array[..., : factors.extent(roles.value_depth)]
         array = array if factor is None else array.astype(jnp.float32) * factor
+        array = array if is_nan is None else jnp.where(is_nan, jnp.nan, array)
         return {"result": factors.rearranged(array, roles.of_result, result.layout)}
 
-    outputs = [*typed.of_results(as_written, [output, factor], lambda _: result.layout).values()]
+    outputs = [*typed.of_results(as_written, [output, *of_rows], lambda _: result.layout).values()]
     return [*outputs, jnp.ones(total.shape, total.dtype)] if total else outputs
 
 
@@ -82,6 +84,8 @@ def _operands(found: Attention, arrays: Arrays) -> dict[str, jax.Array]:
         operands["sink"] = found.sink(arrays)[..., 0, 0]
     if found.factor:
         operands["factor"] = found.factor(arrays).astype(jnp.float32).swapaxes(-2, -3)
+    if found.masks.ranks and found.masks.ranks.gives_nan:
+        operands["is_nan"] = found.masks.ranks.nan_rows(arrays).swapaxes(-2, -3)
     operands |= found.masks.operands(arrays, query.dtype) | {"query": query}
     return {name: array for name, array in operands.items() if array is not None}
 

@@ -32,17 +32,19 @@ class Ranks(NamedTuple):
     """For masks that no one `fill` stands for."""
 
     fills: Term  # Of each key, or 0 if it is kept.
-    keeps_nan: bool  # Of a row whose fills are all -inf.
+    gives_nan: bool  # For a row whose fills are all -inf, if there can be one.
 
     def where_and_bias(self, arrays: Arrays, is_live: Any) -> tuple[Any, Any]:
         """In an empty row the kernel's fill stands for keys that are not live, and a bias ties."""
         fills = self.fills(arrays)
         highest = fills.max(-1, keepdims=True)
         has_weight = fills == highest
-        if self.keeps_nan:
-            has_weight &= fills > -jnp.inf
         bias = jnp.where(highest < 0, jnp.where(has_weight, _LOWEST, -jnp.inf), 0)
         return jnp.where(highest < 0, is_live | ~has_weight, has_weight), bias
+
+    def nan_rows(self, arrays: Arrays) -> Any:
+        """They get their NaN after the kernel, where it would reach the keys' gradient."""
+        return (self.fills(arrays) == -jnp.inf).all(-1, keepdims=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,7 +182,8 @@ def _are_ranked(scores: Scores) -> bool:
 def _ranked(scores: Scores, is_zeroed: bool) -> Masks:
     assert scores.fills
     conditions = tuple(dict.fromkeys(c for select in scores.selects for c in select.conditions))
-    ranks = Ranks(cast(scores.fills, FLOAT32), keeps_nan=not is_zeroed)
+    gives_nan = not is_zeroed and -math.inf in (levels.levels(scores.fills) or ())
+    ranks = Ranks(cast(scores.fills, FLOAT32), gives_nan)
     return Masks(scores.bias, conditions, fill=_LOWEST, ranks=ranks)
 
 

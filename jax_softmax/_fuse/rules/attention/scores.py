@@ -40,7 +40,7 @@ class Scores:
     added: Term | None = None  # The sum of the additive masks.
     selects: tuple[Select, ...] = ()
     fills: Term | None = None  # What the masks alone, in their order, make of a score of 0.
-    # Steps that add to a select's finite fill, which the formula above leaves out.
+    # Steps that add to a mask's finite fill, which the formula above leaves out.
     late_bias: Node | None = None
     late_mask: Node | None = None
     magnified_for: np.dtype | None = None  # See `sixteen_bits`.
@@ -118,7 +118,12 @@ class Scores:
         for bias in biases:
             self.bias_holds_a_fill |= levels.holds_a_fill(bias)
             self.add_bias(bias, dtype)
-            self.late_bias = self.late_bias or late
+            self.late_bias = self.late_bias or late or (None if self._absorbs_in(dtype) else node)
+
+    def _absorbs_in(self, dtype: np.dtype) -> bool:
+        """A mask that absorbed a score in 16 bits may not absorb a bias in float32."""
+        found = levels.levels(self.added) if self.added else {0.0}
+        return found is not None and all(n == 0 or n <= levels.absorbing(dtype) for n in found)
 
     def _deepens_last_fill(self, mask: Term) -> bool:
         """Makes one select of `scores * kept - 1e10 * (1 - kept)`, if this is its second half."""
