@@ -122,7 +122,7 @@ def test_publishing_replaces_the_regimes_that_a_run_has(tmp_path):
     page.write_text(publish.PAGE.read_text())
     publish.publish([run, later], tmp_path, page)
     text = page.read_text()
-    assert text.count("`Made up, JAX 1`") == len(SUITES)
+    assert text.count("`Made up, JAX 1, jax_softmax 2`") == len(SUITES)
     for part in "1.23; 1.23", "45.6", "3.00 in training and 2.00 in decoding", "(models.png)":
         assert part in text
     assert "MISSED" in report.summary(run) and "MISSED" not in text

@@ -261,8 +261,9 @@ def _recomputing(summands: Callable[..., list[Array]], axes: Any, is_costly: boo
         changes = [jnp.zeros_like(total) for total in totals[:count]]
         for at, (place, number) in enumerate(itertools.product(moved, range(count)), count):
             # A sum that does not read this softmax must not pass its NaN on.
-            shared = jnp.where(totals[at] == 0, 0, jnp.exp(logs[place]) * totals[at])
-            change = (terms[at] - shared) * moved[place]
+            is_unread = (totals[at] == 0) & jnp.isnan(logs[place])
+            weights = jnp.where(is_unread, 0, jnp.exp(logs[place]))
+            change = (terms[at] - weights * totals[at]) * moved[place]
             changes[number] += change.sum(axes, keepdims=True)
         if others := moving(directions[2]):
             _, more = jvp_along(lambda *arrays: summands(logs, arrays), operands, others)

@@ -239,6 +239,18 @@ def test_a_nan_stays_out_of_the_gradients_that_do_not_read_it(backend):
     np.testing.assert_array_equal(found["y"], 0)
 
 
+def test_a_sum_of_zeros_keeps_its_second_derivative(backend):
+    def ratio(x, targets):
+        return (targets * (log_softmax(x) - log_softmax(X[::-1] * x))).sum()
+
+    def along_targets(function):
+        return lambda x, t: jax.jvp(lambda t: jax.grad(function)(x, t), (t,), (x * x,))[1]
+
+    with whatever_it_costs():
+        found = run(ratio, X, np.zeros_like(X), transform=along_targets)
+    assert_alike(found, in_float64(along_targets(ratio), X, np.zeros_like(X)))
+
+
 def test_a_logit_beside_an_entropy_takes_no_pass_of_its_own(backend):
     def function(x):
         return pick(x, LABELS), logsumexp(x, -1) - (softmax(x) * x).sum(-1)
