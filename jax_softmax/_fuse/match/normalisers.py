@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jax_softmax._fuse.ir.graph import RESHAPES, Graph, Node, Value, is_array
+from jax_softmax._fuse.ir.graph import RESHAPES, Node, Value, is_array
 from jax_softmax._fuse.ir.terms import Term, Terms, is_widening
 from jax_softmax._fuse.ir.views import Axes, Shape, per_row, views_of
 from jax_softmax._fuse.match.sixteen_bits import SMALLEST_MASK
@@ -52,19 +52,10 @@ class _Total(NamedTuple):
 _Shift = tuple[Value, tuple[Value, bool]]  # Logits, and their maximum as `unstopped` has it.
 
 
-def find(graph: Graph, terms: Terms) -> dict[Value, Normalised]:
-    return _Matcher(graph.nodes, terms).found
-
-
-def totals(graph: Graph, terms: Terms) -> dict[Value, Total]:
-    """Every sum of exponentials, whether or not anything is divided by it."""
-    return _Matcher(graph.nodes, terms).totals()
-
-
 def without_shift(distribution: Distribution, terms: Terms) -> Distribution:
     """The same probabilities, from the logits before `stop_gradient(max)` was subtracted."""
     logits, axes = distribution.logits, distribution.axes
-    shift = _Matcher((), terms).moved_shift(logits, axes, None)
+    shift = Matcher((), terms).moved_shift(logits, axes, None)
     is_frozen = shift and shift[1][1] and not (distribution.mask or distribution.sink)
     return Distribution(uncast(shift[0]), axes) if shift and is_frozen else distribution
 
@@ -141,7 +132,9 @@ def _holds_a_finite_fill(term: Term) -> bool:
     return is_fill or any(map(_holds_a_finite_fill, term.args))
 
 
-class _Matcher:
+class Matcher:
+    """Passes once over a graph's nodes. `found` then has every match."""
+
     def __init__(self, nodes: Iterable[Node], terms: Terms) -> None:
         self.found: dict[Value, Normalised] = {}
         self._terms, self._opened = terms, Terms(opens_floats=True)
@@ -150,6 +143,7 @@ class _Matcher:
             self._visit(node)
 
     def totals(self) -> dict[Value, Total]:
+        """Every sum of exponentials, whether or not anything is divided by it."""
         result = {}
         for value, (_, exponentials, exponent, axes, mask) in self._totals.items():
             distribution = self._distribution(exponent, axes, mask)

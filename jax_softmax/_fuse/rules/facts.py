@@ -1,5 +1,6 @@
 """What is known about one graph. Each analysis runs once, however many rules ask for it."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -9,7 +10,7 @@ from jax_softmax._fuse.ir import storage
 from jax_softmax._fuse.ir.graph import Graph, Value
 from jax_softmax._fuse.ir.terms import Terms
 from jax_softmax._fuse.match import normalisers
-from jax_softmax._fuse.match.normalisers import Normalised
+from jax_softmax._fuse.match.normalisers import Normalised, Total
 from jax_softmax._fuse.model.speeds import SPEEDS
 
 _Result = TypeVar("_Result")
@@ -30,8 +31,9 @@ class Facts:
         self.graph, self.platform, self.speeds = graph, platform, SPEEDS[platform]
         self.has_tangents = has_tangents  # The graph is a JVP rule, and must stay linear in them.
         self.terms = Terms()
+        self._matcher = normalisers.Matcher(graph.nodes, self.terms)
         # Every match, including the logsumexp that is only a step of a log_softmax.
-        self.normalisers = normalisers.find(graph, self.terms)
+        self.normalisers = self._matcher.found
         whole = {v: n for v, n in self.normalisers.items() if not _is_step(v, self.normalisers)}
         unfit = {n.distribution: why for v, n in whole.items() if (why := _unfitness(v, n))}
         # Those that are no mere step, and that a kernel could compute. Rules start from these.
@@ -47,6 +49,10 @@ class Facts:
             for value, subject in self._subjects.items()
         }
         self._analyses: dict[Any, Any] = {}
+
+    @functools.cached_property
+    def totals(self) -> dict[Value, Total]:
+        return self._matcher.totals()
 
     def subjects(self, values: Iterable[Value]) -> list[Subject]:
         """Those of the softmaxes among `values`."""

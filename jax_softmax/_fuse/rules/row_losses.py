@@ -158,7 +158,7 @@ def _returned_totals(facts: Facts) -> dict[Distribution, list[tuple[Value, norma
     returned = {normalisers.unstopped(value)[0] for value in facts.graph.outputs}
     result: dict[Distribution, list[tuple[Value, normalisers.Total]]] = {}
     if any(value.made_by("reduce_max") for value in returned):
-        for value, total in normalisers.totals(facts.graph, facts.terms).items():
+        for value, total in facts.totals.items():
             if {value, total.peak} <= returned and total.distribution.mask is None:
                 result.setdefault(total.distribution, []).append((value, total))
     return result

@@ -16,7 +16,6 @@ from collections.abc import Iterator
 from jax_softmax._backends.attention.plan import DEPTH_STEP
 from jax_softmax._fuse.ir import storage
 from jax_softmax._fuse.ir.factors import extent, finest
-from jax_softmax._fuse.match import normalisers
 from jax_softmax._fuse.rules.attention import call, cost
 from jax_softmax._fuse.rules.attention.masks import joint_shape
 from jax_softmax._fuse.rules.attention.match import Attention, Matcher, Softmax
@@ -40,7 +39,7 @@ def _softmaxes(facts: Facts) -> Iterator[tuple[Subject, Softmax]]:
         if (found := facts.softmaxes.get(weights)) and found.function == "softmax":
             yield subject, Softmax(weights, found.distribution, found.clears_empty_rows)
     whole = {found.distribution for found in facts.softmaxes.values()}
-    for value, total in normalisers.totals(facts.graph, facts.terms).items():
+    for value, total in facts.totals.items():
         results = (result for user in total.exponentials.users for result in user.outputs)
         if total.distribution not in whole and facts.normalisers.keys().isdisjoint(results):
             subject = Subject(total.exponentials, "softmax", total.exponentials.shape)
