@@ -28,8 +28,8 @@ TITLES = {
 class Result:
     case: Case
     moved_bytes: int
-    # For each peer either "failure", or "us" and perhaps "error", "scratch_bytes", "peak_bytes",
-    # "note" and "schedules". Stock JAX's other spellings are named like "xla/one_hot".
+    # For each peer either "failure", or "us" and perhaps "error", "scratch_bytes", "note" and
+    # "schedules". Stock JAX's other spellings are named like "xla/one_hot".
     peers: dict[str, dict[str, Any]]
 
     def fastest(self, *peers: str) -> str | None:

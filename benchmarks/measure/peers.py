@@ -43,9 +43,7 @@ class Jitted(Peer):
     def memory(self) -> dict[str, int]:
         """From XLA's assignment of buffers, which is fixed at compilation."""
         sizes: Any = self._program.compiled.memory_analysis()
-        scratch = sizes.temp_size_in_bytes
-        held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-        return {"scratch_bytes": scratch, "peak_bytes": held + scratch}
+        return {"scratch_bytes": sizes.temp_size_in_bytes}
 
 
 class JittedPullback(Jitted):

@@ -12,7 +12,6 @@ from benchmarks.suites import (
     options,
     sampling,
     softmax,
-    steps,
     tracing,
 )
 
@@ -21,7 +20,6 @@ SUITES: dict[str, Suite] = {
     "attention": attention.SUITE,
     "decode": decode.SUITE,
     "fuse": fuse.SUITE,
-    "steps": steps.SUITE,
     "linear": linear.SUITE,
     "distributions": distributions.SUITE,
     "sampling": sampling.SUITE,

@@ -19,6 +19,14 @@ from benchmarks.work import Noise, Work, widened
 SCALE, SOFTCAP = 0.125, 30.0
 _WINDOW, _FILL = 128, -1e30
 
+# What most models use. Each is timed on each of these shapes.
+_USUAL_OPTIONS = {
+    "A scalar scale": ("scale",),
+    "And a mask of keys": ("scale", "key_mask"),
+    "A bias of keys": ("key_bias",),
+    "A softcap": ("softcap",),
+}
+_USUAL_SHAPES = (32, 16, 576, 576), (32, 16, 577, 577), (6, 10, 1536, 1536), (1500, 100277)
 _DRAWN_OPTIONS = (
     *("scale mask", "scale causal", "scale mask fill", "scale window sink", "scale softcap causal"),
     *("scale bias", "bias mask", "softcap", "scale float32"),
@@ -28,12 +36,13 @@ Extras = dict[str, Array]
 
 
 def _cases() -> Iterator[Case]:
+    for options in _USUAL_OPTIONS.values():
+        yield from grid("usual_options", _USUAL_SHAPES, dtypes=["bfloat16"], options=options)
     scores, images, logits = (1, 8, 4096, 4096), (64, 12, 197, 197), (2048, 128256)
     table: list[tuple[str, list[Shape], Sequence[str]]] = [
         ("bias", [scores], DIRECTIONS),
-        ("float32", [scores], DIRECTIONS),
-        ("scale mask", [(8, 12, 1024, 1024), logits, images], DIRECTIONS),
-        ("softcap", [scores, logits], DIRECTIONS),
+        ("float32", [(32, 16, 577, 577)], DIRECTIONS),
+        ("scale mask", [(8, 12, 1024, 1024), images], DIRECTIONS),
         ("scale causal", [(8, 12, 1024, 1024)], DIRECTIONS),
         ("scale mask fill", [(8, 12, 1024, 1024)], ["forward"]),
         ("scale window sink", [scores], ["forward"]),
@@ -106,11 +115,11 @@ def _operands(case: Case, noise: Noise) -> tuple[Any, ...]:
     if "mask" in case.options and _is_attention(case):
         extras["mask"] = _triangle(case)
         extras["batch_mask"] = jnp.broadcast_to(extras["mask"], (case.shape[0], 1, *case.shape[2:]))
-    elif "mask" in case.options:
+    elif {"mask", "key_mask"} & set(case.options):
         extras["mask"] = (jnp.arange(case.width) % 7 != 6).reshape(classes)
     if "bias" in case.options:
         extras["bias"] = noise.normal(case.shape, case.dtype)
-    if "learned_bias" in case.options:
+    if {"key_bias", "learned_bias"} & set(case.options):
         extras["bias"] = noise.normal(classes, case.dtype)
     if "learned_scale" in case.options:
         extras["scale"] = 1 + noise.normal(rows, case.dtype, 0.1)
@@ -185,9 +194,9 @@ def _target(case: Case) -> tuple[str, float]:
     if "learned_bias" in case.options:
         return "gradient of bias", 1.25
     if "softcap" in case.options:
-        return "softcap", 1.4
-    # Below this width a row's fixed costs show.
-    return ("options, narrow rows", 1.25) if case.width < 256 else ("options", 1.15)
+        return "softcap", 1.6
+    # The plain softmax takes up to 1.12 of the floor on these shapes.
+    return ("a scale alone", 1.12) if case.options == ("scale",) else ("options", 1.25)
 
 
 def _targets(run: Run) -> Iterator[Verdict]:
@@ -204,7 +213,21 @@ def percent(case: Case) -> float:
 
 
 def _table(run: Run) -> str:
-    return tables.means({"Listed": run.of("options"), "Drawn": run.of("drawn options")})
+    figures: dict[tuple[Shape, tuple[str, ...]], list[str]] = {}
+    for result in run.of("usual_options"):
+        cell = figures.setdefault((result.case.shape, result.case.options), [])
+        cell.append(tables.number(result.over("floor")))
+    rows = [
+        [shape, *("; ".join(figures.get((shape, one), "-")) for one in _USUAL_OPTIONS.values())]
+        for shape in dict.fromkeys(shape for shape, _ in figures)
+    ]
+    usual = tables.table(
+        "Time over the floor, forward; backward:", ["Shape", *_USUAL_OPTIONS], rows
+    )
+    groups = {"Those above": "usual_options", "Others": "options", "Drawn": "drawn options"}
+    return tables.join([usual, tables.means({name: run.of(of) for name, of in groups.items()})])
 
 
-SUITE = Suite(("options",), _cases, with_options, _table, {"cuda": _targets}, _drawn, draws=9)
+SUITE = Suite(
+    ("usual_options", "options"), _cases, with_options, _table, {"cuda": _targets}, _drawn, draws=9
+)

@@ -94,7 +94,7 @@ def test_a_case_of_a_suite_passes_its_check(machine, suite, names):
     (result,) = measure(machine, case, suite=suite)
     assert_measured([result])
     assert result.speedup("xla") > 0
-    assert result.figure("ours", "peak_bytes") > 0
+    assert result.scratch("ours") >= 0
 
 
 @pytest.mark.exhaustive
@@ -241,7 +241,7 @@ def test_a_stopped_run_keeps_its_results(monkeypatch, tmp_path, capsys):
         ("--regime narow", "'narow' is none of"),
         ("modles", "'modles' is none of"),
         ("--max-elements 0", "not a whole number above 0"),
-        ("--regime pipeline --dtype float32", "no case passes these filters"),
+        ("--regime linear --dtype float32", "no case passes these filters"),
         ("--output README.md", "ends in .json"),
         ("--show absent.json", "No such file"),
         (f"--show {__file__}", "does not hold the benchmark's results"),
