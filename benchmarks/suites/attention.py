@@ -18,7 +18,7 @@ from benchmarks.case import Case, Draw, Shape, halved
 from benchmarks.results import Result, Run, ratio
 from benchmarks.suite import Suite
 from benchmarks.targets import Verdict
-from benchmarks.work import Function, Noise, Work
+from benchmarks.work import Function, Noise, Work, widened
 
 _SOFTCAP, _SEGMENTS = 50.0, 6
 _CUDNN_MULTIPLE = 8  # It refuses odd lengths with a gradient.
@@ -33,7 +33,7 @@ _TABLE: dict[tuple[Shape, tuple[str, ...]], tuple[int, int]] = {
     ((1, 2048, 64, 8, 64), ("sinks", "window 128")): (295, 240),
     ((2, 4096, 8, 4, 256), ("softcap", "window 1024")): (2220, 1820),
 }
-_SHORT = (50, 77, 130)  # Lengths around that at which XLA is as fast.
+_SHORT = (16, 32, 50, 77)  # Lengths around that at which XLA is as fast.
 HEADS = ((8, 8), (12, 12), (16, 4), (24, 8), (28, 4), (16, 1))
 DEPTHS = (64, 64, 80, 96, 128, 128, 256)
 
@@ -51,7 +51,9 @@ def ours(case: Case, inputs: Arrays, **masks: Any) -> Array:
     return jax_softmax.attention(**inputs, softcap=softcap, **masks)
 
 
-def stock(case: Case, inputs: Arrays, keep: Array | None, repeats: bool = False) -> Array:
+def stock(
+    case: Case, inputs: Arrays, keep: Array | None, repeats: bool = False, widens: bool = True
+) -> Array:
     """Grouped heads share their keys through the products, or with `repeats` through copies."""
     query, key, value = (inputs[name] for name in ("query", "key", "value"))
     batch, tokens, heads, depth = query.shape
@@ -59,7 +61,8 @@ def stock(case: Case, inputs: Arrays, keep: Array | None, repeats: bool = False)
         key, value = (jnp.repeat(x, heads // x.shape[2], 2) for x in (key, value))
     grouped = query.reshape(batch, tokens, key.shape[2], -1, depth)
     scores = jnp.einsum("btkgd,bskd->bkgts", grouped, key)
-    logits = scores.reshape(batch, heads, tokens, -1).astype(jnp.float32) * depth**-0.5
+    logits = scores.reshape(batch, heads, tokens, -1)
+    logits = (widened(logits) if widens else logits) * depth**-0.5
     if "softcap" in case.options:
         logits = _SOFTCAP * jnp.tanh(logits / _SOFTCAP)
     if "bias" in inputs:
@@ -68,7 +71,9 @@ def stock(case: Case, inputs: Arrays, keep: Array | None, repeats: bool = False)
         logits = jnp.where(keep, logits, -1e30)
     if "sink" in inputs:
         column = jnp.broadcast_to(inputs["sink"][:, None, None], (batch, heads, tokens, 1))
-        weights = jax.nn.softmax(jnp.concatenate([logits, column], -1))[..., :-1]
+        weights = jax.nn.softmax(jnp.concatenate([logits, column.astype(logits.dtype)], -1))[
+            ..., :-1
+        ]
     else:
         weights = jax.nn.softmax(logits)
     weights = weights.astype(value.dtype).reshape(scores.shape)
@@ -166,7 +171,9 @@ def _work(case: Case) -> Work:
         arrays = {"lengths": masks.get("lengths"), "where": masks.get("same_segment")}
         return ours(case, inputs, causal=causal, window=window, **arrays)
 
-    peers: dict[str, Callable[[Arrays, Arrays], Array]] = {}
+    peers: dict[str, Callable[[Arrays, Arrays], Array]] = {
+        "xla/16-bit": lambda inputs, masks: stock(case, inputs, masks.get("keep"), widens=False)
+    }
     has_mask = causal or "padding" in case.options
     if has_mask:
         peers["ours_array"] = lambda inputs, masks: ours(case, inputs, where=masks["keep"])
