@@ -175,6 +175,19 @@ def test_a_traced_temperature_that_is_not_positive_spoils_its_own_row(name, back
     assert np.isnan(value).tolist() == [False, True, True, True, True]
 
 
+@over("kl_divergence", "soft_cross_entropy")
+def test_a_probability_or_its_logarithm_beyond_float32(name, backend):
+    """Stock JAX too takes the first for 0, and the second for -inf."""
+    lowest = np.finfo(np.float32).min
+    if name == "kl_divergence":
+        x, q_logits = np.float32([[0, -96, 1]]), np.float32([[0, lowest, 1]])
+        check(name, backend, x, q_logits=q_logits, large_logits=True)
+    else:
+        x, targets = np.float32([[-lowest, lowest, 0]]), np.float32([[0.9, 1e-3, 0]])
+        value, _ = check(name, backend, x, targets=targets, wrt=("x",), large_logits=True)
+        assert value == -(targets * jax.nn.log_softmax(x))[:, :2].sum(-1) == np.inf
+
+
 @over(*DISTRIBUTIONS, backends=NATIVE)
 def test_no_rows_no_classes_and_float64(name, backend):
     def call(x, **options):

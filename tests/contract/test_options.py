@@ -66,7 +66,8 @@ def test_each_option_alone(name, backend, option):
 @pytest.mark.parametrize("pair", list(itertools.combinations(every_option(SHAPE), 2)), ids="+".join)
 def test_options_in_pairs(name, backend, pair):
     options = every_option(SHAPE)
-    check(name, backend, random_values(SHAPE), **{key: options[key] for key in pair})
+    keys = (*pair, "query_offset") if "causal" in pair else pair
+    check(name, backend, random_values(SHAPE), **{key: options[key] for key in keys})
 
 
 @over(*NORMALISERS)

@@ -92,8 +92,8 @@ def check(name, backend, x, *, cotangent=None, wrt=DIFFERENTIABLE, large_logits=
     expected = exact.value
     if name == "soft_cross_entropy":  # Its sum may overflow before the temperature divides it.
         undivided = exact.rows.per_row(expected) * exact.rows.temperature
-        may_overflow = np.abs(undivided.reshape(value.shape)) > NEAR_FLOAT32_LIMIT
-        expected = np.where(may_overflow & (value == np.inf), np.inf, expected)
+        may_overflow = (np.abs(undivided) > NEAR_FLOAT32_LIMIT) | exact.rows.has_infinite_term()
+        expected = np.where(may_overflow.reshape(value.shape) & (value == np.inf), np.inf, expected)
     assert_close(value, expected, log_form=name != "softmax", slack=row_slack)
     for key, gradient in gradients.items():
         assert gradient.dtype == {"x": x, **options}[key].dtype, key
@@ -110,6 +110,8 @@ def judge_gradients(exact, cotangent, gradients, axis=-1, slack=0.0):
     dtype = cotangent.dtype
     expected, sizes = exact.gradients(cotangent), exact.sizes(cotangent, jnp.finfo(dtype).tiny)
     allowances = {"slack": slack, "floor": exact.rows.gradient_floor}
+    if "x" in gradients and (may_flush := getattr(exact.rows, "may_flush", None)) is not None:
+        expected["x"] = np.where(may_flush & (gradients["x"] == 0), 0, expected["x"])
     for key, gradient in gradients.items():
         try:
             own_sizes = oracle.Sizes(*(each[key] for each in sizes))

@@ -162,9 +162,9 @@ class _KlDivergence(_Distribution):
     def __init__(self, x, q_logits, **options):
         super().__init__(x, **options)
         self.other, self.is_ignored = _Distribution(q_logits, **options), self.is_empty
-        # A probability that float32 flushes counts as 0 against a q of 0.
-        flushed = (self.other.log_p == -np.inf) & (self.shifted < -87.3)
-        self.weight = np.where(flushed, 0, self.p)
+        # A probability that float32 flushes counts as 0, which shows only against a q of about 0.
+        self.may_flush = self.shifted < -87.3
+        self.weight = np.where(self.may_flush & (self.other.log_p < -1e30), 0, self.p)
 
     def result(self):
         return self.sum(kept_product(self.weight, self.log_p - self.other.log_p))
@@ -189,6 +189,11 @@ class _SoftCrossEntropy(_Distribution):
     def result(self):
         loss = -self.sum(kept_product(self.targets, self.log_p))
         return np.where(self.is_spoilt, np.nan, loss)
+
+    def has_infinite_term(self):
+        """In float32, where a logit that is far enough below the maximum has a log_p of -inf."""
+        is_too_far = self.shifted * self.temperature < -float(np.finfo(np.float32).max)
+        return self.sum(is_too_far & (self.targets != 0)) > 0
 
     def terms(self, cotangent, add):
         return [cotangent * self.p * self.sum(self.targets, add), -cotangent * self.targets]

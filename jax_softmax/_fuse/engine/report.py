@@ -71,7 +71,7 @@ def findings(
                     notes=tuple(f"no {rule}: {reason}" for reason, rule in refusals.items()),
                 )
                 yield value.node.index, taken
-            elif decision.refusal:
+            if decision.refusal:  # One that has a mode too was refused in the other.
                 refusals.setdefault(_worded(decision.refusal), decision.rule)
         if not any(decision.modes for decision in about[value]):
             reasons = [

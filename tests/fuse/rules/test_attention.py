@@ -88,6 +88,19 @@ def test_no_operand_is_repeated_or_expanded(name, shapes, at_any_size):
     assert {operand: call.get(operand) for operand in shapes} == shapes
 
 
+@pytest.mark.parametrize(
+    ("bias", "where"), [((1, H, T, S), (B, 1, 1, 1, S)), ((B, 1, T, S), (B, 1, 1, T, S))]
+)
+def test_with_the_heads_first_a_bias_does_not_expand_the_mask(bias, where, at_any_size):
+    def layer(q, k, bias, keep):
+        scores = jnp.einsum("bhtd,bhsd->bhts", q, k) + bias
+        return jax.nn.softmax(jnp.where(keep, scores, -1e30)) @ k
+
+    floats = (jnp.zeros(shape, "bfloat16") for shape in ((B, H, T, D), (B, H, S, D), bias))
+    (call,) = attention_calls(for_a_gpu(layer), *floats, jnp.ones((B, 1, 1, S), bool))
+    assert call["where"] == where
+
+
 def test_a_refusal_names_the_line_at_fault(at_any_size):
     def clipped(a, scores):
         return jax.lax.min(scores, jnp.ones((), scores.dtype))
@@ -98,7 +111,10 @@ def test_a_refusal_names_the_line_at_fault(at_any_size):
 
 @pytest.mark.parametrize(
     ("batch", "queries", "keys", "is_taken"),
-    [(8, 1024, 1024, True), (32, 1, 8192, True), (4096, 16, 16, False), (512, 72, 72, False)],
+    [
+        *((8, 1024, 1024, True), (32, 1, 8192, True), (512, 77, 77, True), (512, 50, 50, True)),
+        *((512, 32, 32, False), (4096, 16, 16, False)),
+    ],
 )
 def test_short_sequences_stay_with_xla(batch, queries, keys, is_taken):
     q, k = (jax.ShapeDtypeStruct((batch, n, 8, 64), jnp.bfloat16) for n in (queries, keys))

@@ -211,10 +211,8 @@ def _with_flags(masks: Masks, shape: tuple[int, ...]) -> Masks:
         if lengths := _lengths(condition, shape):
             conditions = tuple(other for other in conditions if other is not condition)
             break
-    # A bias that is the same for all heads is most likely an additive mask.
     bias, is_far = masks.bias, masks.fill is None or masks.fill <= _FAR
-    is_like_a_mask = bias is not None and bias.shape[-3] == 1 < bias.shape[-1]
-    reads_bias = is_like_a_mask and is_far and not band and not lengths
+    reads_bias = _is_like_a_mask(bias, shape) and is_far and not band and not lengths
     masks = dataclasses.replace(
         masks, conditions=conditions, band=band, lengths=lengths, reads_bias=reads_bias
     )
@@ -223,6 +221,12 @@ def _with_flags(masks: Masks, shape: tuple[int, ...]) -> Masks:
     if is_idle and _keeps_a_key_in_each_row(masks, shape):
         return dataclasses.replace(masks, fill=None)
     return masks
+
+
+def _is_like_a_mask(bias: Term | None, shape: tuple[int, ...]) -> bool:
+    """Whether it is the same for all heads. Those may have become the last batch axis."""
+    heads = max((axis for axis, size in enumerate(shape[:-2]) if size > 1), default=-3)
+    return bias is not None and bias.shape[heads] == 1 < bias.shape[-1]
 
 
 def _lengths(condition: Term, shape: tuple[int, ...]) -> Term | None:
