@@ -138,6 +138,7 @@ class Survivors:
     def __init__(self, replaced: Iterable[Value]) -> None:
         self.replaced = set(replaced)
         self._needed: dict[Value, bool] = {}
+        self._readers: dict[Value, list[Node]] = {}
 
     def needs(self, value: Value, depth: int = 0) -> bool:
         if value not in self._needed:
@@ -150,7 +151,9 @@ class Survivors:
 
     def readers(self, value: Value) -> list[Node]:
         """The surviving steps that read the value, or read something elementwise of it."""
-        found, pending, seen = [], [value], set[Node]()
+        if value in self._readers:
+            return self._readers[value]
+        found, pending, seen = self._readers.setdefault(value, []), [value], set[Node]()
         while pending and len(seen) < _FARTHEST:
             for user in pending.pop().users[:_MOST_READERS]:
                 if user in seen or not self.keeps(user):

@@ -263,7 +263,8 @@ def _recomputing(summands: Callable[..., list[Array]], axes: Any, is_costly: boo
             # A sum that does not read this softmax must not pass its NaN on.
             is_unread = (totals[at] == 0) & jnp.isnan(logs[place])
             weights = jnp.where(is_unread, 0, jnp.exp(logs[place]))
-            change = (terms[at] - weights * totals[at]) * moved[place]
+            slopes = terms[at] - weights * totals[at]
+            change = slopes * jnp.where(is_unread & (slopes == 0), 0, moved[place])
             changes[number] += change.sum(axes, keepdims=True)
         if others := moving(directions[2]):
             _, more = jvp_along(lambda *arrays: summands(logs, arrays), operands, others)

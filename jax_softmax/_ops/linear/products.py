@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_softmax._backends.choice import arithmetic_dtype
-from jax_softmax._backends.mesh import Arrays, Placement
+from jax_softmax._backends.mesh import Arrays, Placement, Types
 from jax_softmax._ops.linear import chunks
 from jax_softmax._ops.linear.head import Head, needs_loss_scale, weight_name
 from jax_softmax._ops.operands import finite_or_zero, one_or_nan
@@ -53,6 +53,25 @@ class Products(Kernel):
 
     def without(self, unused: frozenset[str]) -> Self:
         return dataclasses.replace(self, wanted=tuple(n for n in self.wanted if n not in unused))
+
+    def plain_types(self, types: Types) -> Types | None:
+        if self.batch_rank or self.head.axis_names:
+            return None
+        hidden, wide = types["hidden"], arithmetic_dtype(self.head.logits_dtype(types))
+
+        def of_gradient(name: str) -> Any:
+            dtype = types[name].dtype
+            if name == "hidden":
+                return hidden.update(dtype=_hidden_gradient_dtype(types))
+            if name in self.head.shared:
+                dtype = wide if name in _FACTORS else arithmetic_dtype(dtype)
+            return types[name].update(dtype=dtype)
+
+        each = hidden.update(shape=hidden.shape[:1], dtype=wide)
+        return {
+            n: each if n in self.head.results else of_gradient(n.removeprefix("d_"))
+            for n in self.wanted
+        }
 
     def define(self, operands: Arrays) -> Arrays:
         def whole(operands: Arrays) -> Arrays:
@@ -163,7 +182,7 @@ class Products(Kernel):
         if "padded_kernel" in chunk:
             kernel, d_logits = chunk["padded_kernel"], _padded(d_logits)
         if "d_hidden" in self.wanted:
-            dtype = kernel.dtype if needs_loss_scale(hidden.dtype) else hidden.dtype
+            dtype = _hidden_gradient_dtype(chunk)
             rows["d_hidden"] = product("tc,fc->tf", d_logits, kernel).astype(dtype)
         if "d_kernel" in self.wanted:
             # Padding may hold anything. A token that counts still shows its NaN in `d_logits`.
@@ -211,6 +230,10 @@ class Pullback(Products):
     @property
     def linear(self) -> frozenset[str]:  # type: ignore[override]
         return frozenset(map(weight_name, self.head.results))
+
+
+def _hidden_gradient_dtype(operands: Mapping[str, Any]) -> jnp.dtype:
+    return operands["kernel" if needs_loss_scale(operands["hidden"].dtype) else "hidden"].dtype
 
 
 def _is_worth_padding(classes: Any, auto_devices: int) -> bool:
