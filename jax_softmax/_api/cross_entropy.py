@@ -17,7 +17,7 @@ from jax_softmax._backends.choice import arithmetic_dtype, requested_backend
 from jax_softmax._backends.mesh import shard_together, vary_over
 from jax_softmax._ops.loss import FINISH, LogTerms, LogTermsFunction, Loss
 from jax_softmax._ops.operands import both, one_or_nan, only
-from jax_softmax._primitive.products import product, weighed
+from jax_softmax._primitive.multiplication import multiplied, weighed
 
 
 def cross_entropy(
@@ -297,10 +297,10 @@ def _loss(terms: LogTerms, smoothing: Any, z_loss: Any) -> jax.Array:
     if z_loss is None:
         return loss
     lse = terms.max.astype(loss.dtype) + terms.log_sum
-    return loss + _weigh(z_loss, product(lse, lse))
+    return loss + _weigh(z_loss, multiplied(lse, lse))
 
 
 def _weigh(weight: Any, term: jax.Array) -> jax.Array:
     """A term of weight 0 is left out, even an infinite one."""
     weight = jnp.asarray(weight).astype(term.dtype)
-    return product(jnp.where((weight == 0) & ~jnp.isfinite(term), 0, term), weight)
+    return multiplied(jnp.where((weight == 0) & ~jnp.isfinite(term), 0, term), weight)

@@ -192,7 +192,7 @@ def checked_temperature(temperature: Any) -> Any:
     return temperature
 
 
-class _Rows(NamedTuple):
+class _Checked(NamedTuple):
     setting: Setting
     options: Options
     logits: jax.Array
@@ -205,12 +205,14 @@ class _Rows(NamedTuple):
         return result.squeeze(self.setting.axes)
 
 
-def _rows(static: _Static, logits: jax.Array, where: Any, temperature: Any, *dtypes: Any) -> _Rows:
+def _rows(
+    static: _Static, logits: jax.Array, where: Any, temperature: Any, *dtypes: Any
+) -> _Checked:
     logits, options = arguments.row_options(logits, where)
     axes = arguments.canonical_axes(static.axis, logits.ndim)
     setting = arguments.setting(static.backend, axes, static.axis_names, static.softcap)
     if temperature is None:
-        return _Rows(setting, options, logits, None, None)
+        return _Checked(setting, options, logits, None, None)
     is_rate = isinstance(temperature, Rate)
     temperature = jnp.asarray(temperature.value if is_rate else temperature)
     temperature = temperature.astype(arithmetic_dtype(logits.dtype, *dtypes))
@@ -220,9 +222,9 @@ def _rows(static: _Static, logits: jax.Array, where: Any, temperature: Any, *dty
         is_valid = sign * temperature <= _HOTTEST
         rate = jnp.where(is_valid, sign * temperature, 1)
         rate += jnp.where(rate < _COLDEST, _COLDEST, 0)  # A maximum would lose the gradient at 0.
-        return _Rows(setting, options._replace(scale=sign), logits, rate, is_valid)
+        return _Checked(setting, options._replace(scale=sign), logits, rate, is_valid)
     is_valid = (temperature >= _COLDEST) & (temperature <= _HOTTEST)
-    return _Rows(setting, options, logits, 1 / jnp.where(is_valid, temperature, 1), is_valid)
+    return _Checked(setting, options, logits, 1 / jnp.where(is_valid, temperature, 1), is_valid)
 
 
 def _real(name: str, array: Any) -> jax.Array:
@@ -234,7 +236,7 @@ def _real(name: str, array: Any) -> jax.Array:
 
 def _paired(
     static: _Static, names: tuple[str, str], first: Any, second: Any, where: Any, temperature: Any
-) -> tuple[_Rows, jax.Array]:
+) -> tuple[_Checked, jax.Array]:
     first, second = _real(names[0], first), _real(names[1], second)
     if first.shape != second.shape:
         raise ValueError(
@@ -251,7 +253,7 @@ def _log_prob(
     rows = _rows(static, _real("logits", logits), where, temperature)
     classes = labelled(rows.logits, rows.options, labels, static.axis, static.axis_names)
     rate, is_valid = jax.tree.map(classes.merged.merge, (rows.rate, rows.is_valid))
-    rows = _Rows(
+    rows = _Checked(
         rows.setting.but(axes=(classes.axis,)), classes.options, classes.logits, rate, is_valid
     )
     found = EntropyFunction(

@@ -109,11 +109,11 @@ def schedules(jaxpr: Jaxpr, backend: str) -> list[str]:
 def _of_a_chunk(
     kernel: Products, types: dict[str, Any], function: str, options: dict[str, Any]
 ) -> Explanation:
-    plan = kernel.plan(types, types["labels"].shape[0])
-    shape, dtype = (plan.size, types["kernel"].shape[1]), kernel.head.logits_dtype(types)
+    cut = kernel.cut(types, types["labels"].shape[0])
+    shape, dtype = (cut.size, types["kernel"].shape[1]), kernel.head.logits_dtype(types)
     own = {name: options.get(name) for name in ("softcap", "backend")}
     loss = explain(jax.ShapeDtypeStruct(shape, dtype), function=function, **own)
-    reason = f"The tokens go {plan.size} at a time, in {plan.number} chunks. {loss.reason}"
+    reason = f"The tokens go {cut.size} at a time, in {cut.number} chunks. {loss.reason}"
     return dataclasses.replace(loss, reason=reason)
 
 

@@ -14,7 +14,7 @@ from jax_softmax._backends.call import Options
 from jax_softmax._backends.choice import arithmetic_dtype
 from jax_softmax._ops.label_mask import mask_at_labels
 from jax_softmax._ops.operands import one_or_nan
-from jax_softmax._primitive.products import product
+from jax_softmax._primitive.multiplication import multiplied
 
 _IGNORED = -INDEX_LIMIT - 1
 
@@ -104,4 +104,4 @@ def labelled(
 
 def nan_unless(is_valid: jax.Array, result: jax.Array) -> jax.Array:
     """The NaN shows in the row's gradient too, unless its cotangent is 0."""
-    return product(result, one_or_nan(is_valid, result.dtype))
+    return multiplied(result, one_or_nan(is_valid, result.dtype))

@@ -24,7 +24,7 @@ from jax_softmax._ops.linear import tokens
 from jax_softmax._ops.linear.derivatives import counted
 from jax_softmax._ops.linear.head import Head, needs_loss_scale, weight_name
 from jax_softmax._ops.operands import only
-from jax_softmax._primitive.products import product
+from jax_softmax._primitive.multiplication import multiplied
 
 _REDUCTIONS = ("mean", "sum", "none")
 
@@ -146,5 +146,5 @@ def _linear_cross_entropy(
         weights = jnp.where(size == 0, 0, weights / jnp.where(size == 0, 1, size))
     if reduction != "none" and not needs_loss_scale(kernel.dtype):
         return tokens.total(head, operands | {weight_name("loss"): weights})[0]
-    losses = product(counted(tokens.each(head, operands)["loss"], weights), weights)
+    losses = multiplied(counted(tokens.each(head, operands)["loss"], weights), weights)
     return losses if reduction == "none" else losses.sum()

@@ -69,13 +69,13 @@ def splitk_reduce(
       return_lse: Returns the output and its float32 log-sum-exp.
       backend: "auto", "cuda", "cpu" or "xla". None reads JAX_SOFTMAX_BACKEND.
     """
-    options = _options("splitk_reduce", use_exp2, normalized, dtype, backend)
+    static = _static("splitk_reduce", use_exp2, normalized, dtype, backend)
     arrays = (
         as_array("partials", partials),
         as_array("qk_max", qk_max),
         as_array("exp_sum", exp_sum),
     )
-    output, lse = _merge(options, *arrays)
+    output, lse = _merge(static, *arrays)
     return (output, lse) if return_lse else output
 
 
@@ -92,27 +92,27 @@ def merge_attention(
     `outputs` is `[partitions, ..., depth]` and `lse` is `[partitions, ...]`. A partition whose
     `lse` is either infinity is left out, whatever its output holds.
     """
-    options = _options("merge_attention", use_exp2, True, dtype, backend)
-    return _merge(options, as_array("outputs", outputs), as_array("lse", lse))
+    static = _static("merge_attention", use_exp2, True, dtype, backend)
+    return _merge(static, as_array("outputs", outputs), as_array("lse", lse))
 
 
-class _Options(NamedTuple):
+class _Static(NamedTuple):
     use_exp2: bool
     normalized: bool
     dtype: jnp.dtype | None
     backend: str
 
 
-def _options(
+def _static(
     function: str, use_exp2: bool, normalized: bool, dtype: DTypeLike | None, backend: str | None
-) -> _Options:
+) -> _Static:
     backend = requested_backend(backend, function, has_ascend_kernel=False)
-    return _Options(bool(use_exp2), bool(normalized), check_dtype(dtype), backend)
+    return _Static(bool(use_exp2), bool(normalized), check_dtype(dtype), backend)
 
 
 @typed.jit
 def _merge(
-    options: _Options, partials: Any, qk_max: Any, exp_sum: Any = None
+    static: _Static, partials: Any, qk_max: Any, exp_sum: Any = None
 ) -> tuple[jax.Array, jax.Array]:
     partials = jnp.asarray(partials)
     statistics = {"qk_max": jnp.asarray(qk_max)}
@@ -122,10 +122,10 @@ def _merge(
         statistics["exp_sum"] = jnp.asarray(exp_sum)
         _check("partials", partials, **statistics)
 
-    dtype = partials.dtype if options.dtype is None else options.dtype
+    dtype = partials.dtype if static.dtype is None else static.dtype
     wide = arithmetic_dtype(dtype, partials.dtype, *(x.dtype for x in statistics.values()))
     operands = {"partials": partials} | {name: x.astype(wide) for name, x in statistics.items()}
-    kernel = MergeKernel(**options._replace(dtype=dtype)._asdict())
+    kernel = MergeKernel(**static._replace(dtype=dtype)._asdict())
     results = differentiable(kernel, _shard_by_rows(operands))
     return results["output"], results["lse"]
 

@@ -20,7 +20,7 @@ from jax_softmax._ops.weights import (
     normaliser,
     or_one,
 )
-from jax_softmax._primitive.products import weighed
+from jax_softmax._primitive.multiplication import weighed
 
 
 class LogProbAndEntropy(NamedTuple):

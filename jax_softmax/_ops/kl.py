@@ -14,7 +14,7 @@ from jax_softmax._ops.kl_grad import KlGrad, TwoRows
 from jax_softmax._ops.op import scaled
 from jax_softmax._ops.operands import only, times
 from jax_softmax._ops.weights import SUM_SCALE, at_least_zero, or_one
-from jax_softmax._primitive.products import weighed
+from jax_softmax._primitive.multiplication import weighed
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

@@ -14,7 +14,7 @@ from jax_softmax._ops.loss_grad import LossGrad
 from jax_softmax._ops.operands import only
 from jax_softmax._ops.softmax import Softmax
 from jax_softmax._ops.weights import SUM_SCALE, ApartFromLabel, label_log_prob, normaliser, or_one
-from jax_softmax._primitive.products import weighed
+from jax_softmax._primitive.multiplication import weighed
 
 FINISH = ("max", "others", "own", "picked", "total", "count")
 

@@ -26,7 +26,7 @@ _NEGLIGIBLE_LOG_WEIGHT = -800.0  # Its exponential is 0 in float64 too.
 _LEAST_DRAWN = 2.0**-41  # The kernels round a smaller weight to 0.
 
 
-class _Rows:
+class _MaskedLogits:
     """The logits with -inf where they are masked, and what follows from them without a draw."""
 
     def __init__(self, operands: Arrays, softcap: float) -> None:
@@ -156,7 +156,7 @@ class FilterKernel(_SamplingKernel):
         return {"kept": results["filtered"] > -jnp.inf}
 
     def define(self, operands: Arrays) -> Arrays:
-        rows = _Rows(operands, self.softcap)
+        rows = _MaskedLogits(operands, self.softcap)
         keep = operands["kept"] if "kept" in operands else rows.kept()
         values = rows.cap(jnp.where(keep & ~rows.is_greedy, rows.logits, 0))
         scaled = jnp.where(jnp.isinf(values), values, finite_or_zero(values) / rows.temperature)
@@ -178,7 +178,7 @@ class SampleKernel(_SamplingKernel):
         return {"token": results["token"]}
 
     def define(self, operands: Arrays) -> Arrays:
-        rows = _Rows(operands, self.softcap)
+        rows = _MaskedLogits(operands, self.softcap)
         is_drawn = operands.get("token") == rows.columns if "token" in operands else False
         log_weights = rows.log_weights(rows.logits, rows.kept() | is_drawn)
         weights = jnp.exp(log_weights)
@@ -189,7 +189,7 @@ class SampleKernel(_SamplingKernel):
         return {"token": token, "log_prob": jnp.where(rows.can_draw, log_prob, jnp.nan)}
 
 
-def _draw(rows: _Rows, weights: Array, operands: Arrays) -> Array:
+def _draw(rows: _MaskedLogits, weights: Array, operands: Arrays) -> Array:
     """The first token at which the running weight passes the row's random share of the total."""
     bits = jax.lax.bitcast_convert_type(operands["random_bits"], jnp.uint32)
     share = (bits.astype(weights.dtype) + 0.5) * 2.0**-32

@@ -339,7 +339,7 @@ def test_an_eager_call_with_no_implicit_promotion():
 @pytest.mark.parametrize("tokens", [1, 127, 2048, 2049, 8191, 81920])
 @pytest.mark.parametrize("chunk_size", [None, 1, 100, 1000])
 def test_chunks_cover_the_tokens_within_the_limit(tokens, chunk_size):
-    _, size, number = chunks.plan(tokens, 2 * 256000, chunk_size)
+    _, size, number = chunks.cut(tokens, 2 * 256000, chunk_size)
     assert size <= min(tokens, chunk_size or 2048)
     assert (number - 1) * size < tokens <= number * size
     assert number == -(-tokens // (chunk_size or 2048))

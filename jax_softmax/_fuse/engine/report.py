@@ -61,6 +61,7 @@ def findings(
         assert value.node is not None
         found = Finding(subject.function, subject.shape, str(value.dtype), node=value.node)
         refusals: dict[str, str] = {}
+        explained = {decision.rule for decision in about[value] if not decision.modes}
         for decision in about[value]:
             if decision.modes:
                 taken = dataclasses.replace(
@@ -71,7 +72,8 @@ def findings(
                     notes=tuple(f"no {rule}: {reason}" for reason, rule in refusals.items()),
                 )
                 yield value.node.index, taken
-            if decision.refusal:  # One that has a mode too was refused in the other.
+            # A winner of one mode lost the other. Its rule may have a better reason than its cost.
+            if decision.refusal and not (decision.modes and decision.rule in explained):
                 refusals.setdefault(_worded(decision.refusal), decision.rule)
         if not any(decision.modes for decision in about[value]):
             reasons = [

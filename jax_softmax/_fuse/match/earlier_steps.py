@@ -27,7 +27,8 @@ from jax_softmax._fuse.ir.terms import (
 from jax_softmax._fuse.ir.views import Axes, View, views_of
 from jax_softmax._fuse.match import guards, indices, sixteen_bits
 from jax_softmax._fuse.match.logits import Guard, Logits, is_moderate, keep
-from jax_softmax._fuse.match.normalisers import Distribution, unstopped
+from jax_softmax._fuse.match.look_through import unstopped
+from jax_softmax._fuse.match.normalisers import Distribution
 
 _MOST_VALUES_VISITED = 48
 _FLOATS = "x", "scale", "cap", "bias"
@@ -41,7 +42,7 @@ class _Step(NamedTuple):
     may_absorb: bool = False  # Of a sum in 16 bits.
 
 
-def candidates(
+def ways_to_fold(
     distribution: Distribution,
     terms: Terms,
     after: Sequence[View] = (),

@@ -6,11 +6,18 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 
-from jax_softmax._fuse.ir.graph import RESHAPES, Node, Value, is_array
-from jax_softmax._fuse.ir.terms import Term, Terms, is_widening
-from jax_softmax._fuse.ir.views import Axes, Shape, per_row, views_of
+from jax_softmax._fuse.ir.graph import Node, Value, is_array
+from jax_softmax._fuse.ir.terms import Term, Terms
+from jax_softmax._fuse.ir.views import Axes, Shape, per_row
+from jax_softmax._fuse.match.look_through import statistic, unbroadcast, uncast, unstopped
+from jax_softmax._fuse.match.shifts import (
+    kept_and_mask,
+    moved_shift_of,
+    shift_of,
+    unguarded,
+    unmasked,
+)
 from jax_softmax._fuse.match.sixteen_bits import SMALLEST_MASK
 
 
@@ -30,7 +37,7 @@ class Normalised(NamedTuple):
     clears_empty_rows: bool = False  # As `where=` does. Otherwise a row with no entry kept is NaN.
 
 
-class Total(NamedTuple):
+class ExpSum(NamedTuple):
     """What a sum adds up: `exp(logits - shift)`, among the entries that the distribution keeps."""
 
     exponentials: Value
@@ -39,7 +46,7 @@ class Total(NamedTuple):
     is_peak_frozen: bool = False
 
 
-class _Total(NamedTuple):
+class _Sum(NamedTuple):
     """`sum(where(mask, exp(exponent), 0), axes)`."""
 
     terms: Value
@@ -49,76 +56,12 @@ class _Total(NamedTuple):
     mask: Value | None
 
 
-_Shift = tuple[Value, tuple[Value, bool]]  # Logits, and their maximum as `unstopped` has it.
-
-
 def without_shift(distribution: Distribution, terms: Terms) -> Distribution:
     """The same probabilities, from the logits before `stop_gradient(max)` was subtracted."""
-    logits, axes = distribution.logits, distribution.axes
-    shift = Matcher((), terms).moved_shift(logits, axes, None)
-    is_frozen = shift and shift[1][1] and not (distribution.mask or distribution.sink)
-    return Distribution(uncast(shift[0]), axes) if shift and is_frozen else distribution
-
-
-def uncast(value: Value) -> Value:
-    """Looks through casts that lose nothing."""
-    while (node := value.made_by("convert_element_type")) and is_widening(
-        node.inputs[0].dtype, value.dtype
-    ):
-        value = node.inputs[0]
-    return value
-
-
-def statistic(value: Value) -> Value:
-    """Looks through reshapes, which keep the rows in their order, and through harmless casts."""
-    while node := value.made_by("convert_element_type", "pvary", *RESHAPES):
-        source = node.inputs[0]
-        if not is_array(source) or not jnp.issubdtype(source.dtype, jnp.floating):
-            break
-        if node.name in RESHAPES and not _keeps_order(node):
-            break
-        if not is_widening(source.dtype, value.dtype) and not _is_reduced_from(source, value.dtype):
-            break
-        value = source
-    return value
-
-
-def _is_reduced_from(value: Value, dtype: np.dtype) -> bool:
-    """`jnp.sum` widens 16-bit entries, and rounds its result back. The user asked for neither."""
-    while node := value.made_by(*RESHAPES):
-        value = node.inputs[0]
-    reduction = value.made_by("reduce_sum", "reduce_max")
-    if reduction is None:
-        return False
-    masked = reduction.inputs[0].made_by("select_n")  # As by its `where`.
-    return uncast(masked.inputs[-1] if masked else reduction.inputs[0]).dtype == dtype
-
-
-def _keeps_order(node: Node) -> bool:
-    views = views_of(node)
-    return views is not None and all(view.keeps_order for view in views)
-
-
-def unstopped(value: Value) -> tuple[Value, bool]:
-    """Like `statistic`, and through `stop_gradient` too. Says whether there was one."""
-    value, is_stopped = statistic(value), False
-    while node := value.made_by("stop_gradient"):
-        value, is_stopped = statistic(node.inputs[0]), True
-    return value, is_stopped
-
-
-def _untransposed(value: Value) -> Value:
-    while node := value.made_by("transpose"):
-        value = node.inputs[0]
-    return value
-
-
-def _unbroadcast(value: Value, like: Value) -> tuple[Value, tuple[int, ...]]:
-    """An operand of an elementwise step on `like`, and its shape before it was broadcast."""
-    node = value.made_by("broadcast_in_dim")
-    if node and (views := views_of(node)) and views[-1].kind == "broadcast":
-        return node.inputs[0], views[-1].before
-    return value, value.shape or (1,) * len(like.shape)
+    shift = moved_shift_of(distribution.logits, distribution.axes, None, terms)
+    if shift and shift.is_frozen and not (distribution.mask or distribution.sink):
+        return Distribution(uncast(shift.logits), distribution.axes)
+    return distribution
 
 
 def _fits(value: Value, normalised: Normalised) -> bool:
@@ -138,22 +81,20 @@ class Matcher:
     def __init__(self, nodes: Iterable[Node], terms: Terms) -> None:
         self.found: dict[Value, Normalised] = {}
         self._terms, self._opened = terms, Terms(opens_floats=True)
-        self._totals: dict[Value, _Total] = {}
+        self._totals: dict[Value, _Sum] = {}
         for node in nodes:
             self._visit(node)
 
-    def totals(self) -> dict[Value, Total]:
+    def exp_sums(self) -> dict[Value, ExpSum]:
         """Every sum of exponentials, whether or not anything is divided by it."""
         result = {}
         for value, (_, exponentials, exponent, axes, mask) in self._totals.items():
             distribution = self._distribution(exponent, axes, mask)
-            shift = self._shift(exponent, axes, mask)
-            result[value] = Total(exponentials, distribution)
-            if shift and uncast(shift[0]) is distribution.logits:
-                peak, is_frozen = shift[1]
-                result[value] = Total(
-                    exponentials, distribution, self._behind_guards(peak), is_frozen
-                )
+            shift = shift_of(exponent, axes, mask, self._terms)
+            result[value] = ExpSum(exponentials, distribution)
+            if shift and uncast(shift.logits) is distribution.logits:
+                peak = unguarded(shift.peak, self._terms)
+                result[value] = ExpSum(exponentials, distribution, peak, shift.is_frozen)
         return result
 
     def _visit(self, node: Node) -> None:
@@ -165,19 +106,19 @@ class Matcher:
             if normalised and _fits(node.outputs[0], normalised):
                 self.found[node.outputs[0]] = normalised
 
-    def _total(self, node: Node) -> _Total | None:
+    def _total(self, node: Node) -> _Sum | None:
         terms = uncast(node.inputs[0])
         axes = tuple(sorted(map(int, node.params["axes"])))
         if not axes or not is_array(terms) or not jnp.issubdtype(terms.dtype, jnp.floating):
             return None
-        exponentials, mask = self._masked(terms, 0)
+        exponentials, mask = kept_and_mask(terms, 0, self._terms)
         exponentials = uncast(exponentials)
         if not (exp := exponentials.made_by("exp")) or 0 in terms.shape:
             return None
-        return _Total(terms, exponentials, exp.inputs[0], axes, mask)
+        return _Sum(terms, exponentials, exp.inputs[0], axes, mask)
 
     def _at_div(self, numerator: Value, denominator: Value) -> Normalised | None:
-        source, shape = _unbroadcast(denominator, numerator)
+        source, shape = unbroadcast(denominator, numerator)
         if again := self._renormalised(numerator, statistic(source), shape):
             return again
         total, sink = self._totals.get(statistic(source)), None
@@ -218,7 +159,10 @@ class Matcher:
     def _at_log(self, operand: Value) -> Normalised | None:
         """Without the shift the sum may overflow, and the code then gives no logsumexp."""
         total = self._logged_total(operand)
-        if total is None or self.moved_shift(total.exponent, total.axes, total.mask) is None:
+        if (
+            total is None
+            or moved_shift_of(total.exponent, total.axes, total.mask, self._terms) is None
+        ):
             return None
         return Normalised("logsumexp", Distribution(uncast(total.exponent), total.axes, total.mask))
 
@@ -226,14 +170,15 @@ class Matcher:
         for logarithm, peak in ((first, second), (second, first)):
             log = statistic(logarithm).made_by("log")
             total = log and self._logged_total(log.inputs[0])
-            shift = total and self.moved_shift(total.exponent, total.axes, total.mask)
+            shift = total and moved_shift_of(total.exponent, total.axes, total.mask, self._terms)
             # The maximum that was subtracted must return with the same derivative.
-            if total and shift and first.shape == second.shape and unstopped(peak) == shift[1]:
-                return Normalised("logsumexp", self._kept(shift[0], total.axes, total.mask))
+            if total and shift and first.shape == second.shape and unstopped(peak) == shift[1:]:
+                logits = unmasked(shift.logits, total.mask, self._terms)
+                return Normalised("logsumexp", Distribution(logits, total.axes, total.mask))
         return None
 
     def _at_sub(self, logits: Value, normaliser: Value) -> Normalised | None:
-        source, shape = _unbroadcast(normaliser, logits)
+        source, shape = unbroadcast(normaliser, logits)
         found = self.found.get(statistic(source))
         if found is None or found.function != "logsumexp":
             return None
@@ -251,7 +196,7 @@ class Matcher:
             return None
         # On a row of fills, a logsumexp that holds the maximum rounds to the fill. The difference
         # is then 0, where a log_softmax is minus the logarithm of the width.
-        is_shifted = self.moved_shift(logits, summed.axes, summed.mask) is not None
+        is_shifted = moved_shift_of(logits, summed.axes, summed.mask, self._terms) is not None
         if not is_shifted and _holds_a_finite_fill(self._opened(logits)):
             return None
         return Normalised("log_softmax", self._distribution(logits, summed.axes, summed.mask))
@@ -269,7 +214,8 @@ class Matcher:
         if found is None or found.function == "logsumexp" or found.distribution.mask is None:
             return None
         nothing = 0 if found.function == "softmax" else -math.inf
-        if self._terms(cases[0]).number == nothing and self._same(choice, found.distribution.mask):
+        is_own_mask = self._terms(choice) == self._terms(found.distribution.mask)
+        if is_own_mask and self._terms(cases[0]).number == nothing:
             return found._replace(clears_empty_rows=True)
         return None
 
@@ -277,13 +223,13 @@ class Matcher:
         log = statistic(value).made_by("log")
         return statistic(log.inputs[0]) if log else value
 
-    def _logged_total(self, operand: Value) -> _Total | None:
+    def _logged_total(self, operand: Value) -> _Sum | None:
         operand = statistic(operand)
         if absolute := operand.made_by("abs"):
             operand = statistic(absolute.inputs[0])
         return self._totals.get(operand)
 
-    def _with_sink(self, summed: Value, extra: Value) -> tuple[_Total, Distribution] | None:
+    def _with_sink(self, summed: Value, extra: Value) -> tuple[_Sum, Distribution] | None:
         """`sum(exp(logits - shift)) + exp(sink - shift)`, where the shift is the larger maximum."""
         total, exp = self._totals.get(statistic(summed)), extra.made_by("exp")
         own = total and total.exponent.made_by("sub")
@@ -301,83 +247,19 @@ class Matcher:
 
     def _distribution(self, exponent: Value, axes: Axes, mask: Value | None) -> Distribution:
         """Drops shifts by the maximum, and an earlier log_softmax. They change no probability."""
-        while shift := self.moved_shift(exponent, axes, mask):
-            exponent = shift[0]
-        kept = self._kept(exponent, axes, mask)
+        while shift := moved_shift_of(exponent, axes, mask, self._terms):
+            exponent = shift.logits
+        kept = Distribution(unmasked(exponent, mask, self._terms), axes, mask)
         earlier = self.found.get(kept.logits)
         if earlier and earlier.function == "log_softmax" and mask is None:
             return earlier.distribution if earlier.distribution.axes == axes else kept
         return kept
 
-    def _kept(self, logits: Value, axes: Axes, mask: Value | None) -> Distribution:
-        """Drops whatever is put in place of the entries that `mask` leaves out."""
-        logits = uncast(logits)
-        while mask and (select := logits.made_by("select_n")) and len(select.inputs) == 3:
-            if not self._same(select.inputs[0], mask):
-                break
-            logits = uncast(select.inputs[2])
-        return Distribution(logits, axes, mask)
-
-    def _shift(self, value: Value, axes: Axes, mask: Value | None) -> _Shift | None:
-        """None unless `value` is some logits less their maximum."""
-        sub = uncast(value).made_by("sub")
-        if sub is None or sub.inputs[0].shape != value.shape:
-            return None
-        logits, (source, shape) = sub.inputs[0], _unbroadcast(sub.inputs[1], value)
-        peak = unstopped(source)
-        reduction = self._behind_guards(peak[0]).made_by("reduce_max")
-        if reduction is None or shape != per_row(value.shape, axes):
-            return None
-        if tuple(sorted(reduction.params["axes"])) != axes:
-            return None
-        reduced = self._kept(reduction.inputs[0], axes, mask)
-        return (logits, peak) if reduced == self._kept(logits, axes, mask) else None
-
-    def moved_shift(self, value: Value, axes: Axes, mask: Value | None) -> _Shift | None:
-        """Like `_shift`, and through the transposes that `vmap` puts after the maximum."""
-        if shift := self._shift(value, axes, mask):
-            return shift
-        sub = uncast(value).made_by("sub")
-        if sub is None or (sub.inputs[0].shape, sub.inputs[1].shape) != (
-            value.shape,
-            per_row(value.shape, axes),
-        ):
-            return None
-        logits, peak = _untransposed(sub.inputs[0]), _untransposed(unstopped(sub.inputs[1])[0])
-        reduction = self._behind_guards(unstopped(peak)[0]).made_by("reduce_max")
-        reduced = reduction and _untransposed(reduction.inputs[0])
-        is_moved = reduced is logits and logits is not sub.inputs[0]
-        return (sub.inputs[0], unstopped(sub.inputs[1])) if is_moved else None
-
-    def _behind_guards(self, peak: Value) -> Value:
-        """Looks through `initial=-inf`, and through the swap of an infinite maximum for 0."""
-        kept, is_finite = self._masked(peak, 0)
-        test = is_finite and is_finite.made_by("is_finite")
-        if test and test.inputs[0] is kept:
-            peak = unstopped(kept)[0]
-        if larger := peak.made_by("max"):
-            for floor, other in (larger.inputs, larger.inputs[::-1]):
-                if self._terms(floor).number == -math.inf and other.shape == peak.shape:
-                    return unstopped(other)[0]
-        return peak
-
-    def _hides_masked(self, total: _Total) -> bool:
+    def _hides_masked(self, total: _Sum) -> bool:
         """Whether the exponent is -inf wherever the sum leaves an entry out."""
         if total.mask is None:
             return True
-        shift = self._shift(total.exponent, total.axes, total.mask)
-        mask = self._masked(uncast(shift[0] if shift else total.exponent), -math.inf)[1]
-        return mask is not None and self._same(mask, total.mask)
-
-    def _masked(self, value: Value, fill: float) -> tuple[Value, Value | None]:
-        """Takes `where(mask, kept, fill)` apart."""
-        select = value.made_by("select_n")
-        if select and len(select.inputs) == 3 and select.inputs[0].dtype == bool:
-            mask, other, kept = select.inputs
-            if self._terms(other).number == fill:
-                return kept, mask
-        return value, None
-
-    def _same(self, first: Value, second: Value) -> bool:
-        terms: list[Term] = [self._terms(first), self._terms(second)]
-        return terms[0] == terms[1]
+        shift = shift_of(total.exponent, total.axes, total.mask, self._terms)
+        logits = uncast(shift.logits if shift else total.exponent)
+        _, mask = kept_and_mask(logits, -math.inf, self._terms)
+        return mask is not None and self._terms(mask) == self._terms(total.mask)

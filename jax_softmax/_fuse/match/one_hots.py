@@ -22,13 +22,13 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Split(NamedTuple):
+class ByLabel(NamedTuple):
     labels: indices.Labels
     at_label: Term
     elsewhere: Term
 
 
-def split(term: Term, axis: int, width: int) -> Split | None:
+def split(term: Term, axis: int, width: int) -> ByLabel | None:
     """None unless the term has exactly one one-hot along the axis."""
     found = {
         t: labels for t in _reachable(term) if (labels := indices.one_hot_labels(t, axis, width))
@@ -39,7 +39,7 @@ def split(term: Term, axis: int, width: int) -> Split | None:
         _replaced(term, dict.fromkeys(found, number(flag, len(term.shape), BOOL)))
         for flag in (True, False)
     )
-    return Split(next(iter(found.values())), on, off)
+    return ByLabel(next(iter(found.values())), on, off)
 
 
 def _reachable(term: Term) -> list[Term]:

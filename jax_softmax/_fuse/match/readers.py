@@ -9,7 +9,8 @@ from jax_softmax._fuse.ir.graph import ELEMENTWISE, VIEWS, Node, Value, is_array
 from jax_softmax._fuse.ir.terms import Term, Terms, apply
 from jax_softmax._fuse.ir.views import Shape
 from jax_softmax._fuse.match import differences, indices
-from jax_softmax._fuse.match.normalisers import Normalised, uncast
+from jax_softmax._fuse.match.look_through import uncast
+from jax_softmax._fuse.match.normalisers import Normalised
 from jax_softmax._fuse.match.parts import Part, Reader, Rows
 from jax_softmax._fuse.match.summands import Summands, entries_of
 

@@ -20,7 +20,8 @@ from jax_softmax._fuse.ir.terms import (
 from jax_softmax._fuse.ir.views import View, views_of
 from jax_softmax._fuse.match import addresses, indices
 from jax_softmax._fuse.match.indices import Labels
-from jax_softmax._fuse.match.normalisers import Normalised, uncast
+from jax_softmax._fuse.match.look_through import uncast
+from jax_softmax._fuse.match.normalisers import Normalised
 from jax_softmax._fuse.match.rankings import (
     Count,
     Entry,

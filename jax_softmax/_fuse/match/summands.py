@@ -27,7 +27,7 @@ from jax_softmax._fuse.match.indices import Labels
 from jax_softmax._fuse.match.normalisers import Normalised
 from jax_softmax._fuse.match.parts import LOG_PROB, Part, Rows
 
-_MOST_PRODUCTS = 8
+_MOST_MONOMIALS = 8
 _UNDERFLOW = -104  # The exponential of anything less is 0 in float32.
 _COMPOSITIONS = {
     ("exp", "log_softmax"): "softmax",
@@ -46,7 +46,9 @@ class Entries(NamedTuple):
     rows: Rows
 
 
-class _Product(NamedTuple):
+class _Monomial(NamedTuple):
+    """One term of the multiplied-out sum, as its factors."""
+
     entries: tuple[Entries, ...] = ()
     dense: tuple[Term, ...] = ()  # Other factors that change along a row.
     number: float = 1.0
@@ -55,8 +57,8 @@ class _Product(NamedTuple):
     guards: tuple[Term, ...] = ()  # Conditions on entries,
     shields: tuple[Term, ...] = ()  # and those of them that enclose a weight and its logarithm.
 
-    def times(self, other: "_Product") -> "_Product":
-        return _Product(
+    def times(self, other: "_Monomial") -> "_Monomial":
+        return _Monomial(
             tuple(sorted(self.entries + other.entries, key=lambda entries: entries.function)),
             self.dense + other.dense,
             self.number * other.number,
@@ -67,7 +69,7 @@ class _Product(NamedTuple):
         )
 
 
-Products = list[_Product] | None
+Monomials = list[_Monomial] | None
 
 
 def entries_of(
@@ -105,13 +107,13 @@ class Summands:
 
     def parts(self, term: Term) -> list[Part] | None:
         split = one_hots.split(term, self.axis, self.shape[self.axis])
-        return (split and self._with_labels(split)) or self._whole_rows(self._products(term))
+        return (split and self._with_labels(split)) or self._whole_rows(self._monomials(term))
 
     def at_label(self, term: Term, labels: Labels) -> list[Part] | None:
         """The term's entry at each row's label."""
-        products = self._products(term)
-        parts = [self._linear_at_label(product, labels) for product in products or ()]
-        if products is not None and None not in parts:
+        monomials = self._monomials(term)
+        parts = [self._linear_at_label(monomial, labels) for monomial in monomials or ()]
+        if monomials is not None and None not in parts:
             return list(filter(None, parts))
         return self.formula(term, labels)
 
@@ -142,15 +144,15 @@ class Summands:
             return None
         return [Part("log_prob", read.pop(), labels, formula=formula)]
 
-    def _with_labels(self, split: one_hots.Split) -> list[Part] | None:
-        labels, others = split.labels, self._products(split.elsewhere)
+    def _with_labels(self, split: one_hots.ByLabel) -> list[Part] | None:
+        labels, others = split.labels, self._monomials(split.elsewhere)
         if not others:
             return None if others is None else self.at_label(split.at_label, labels)
         whole = self._whole_rows(others)
         if whole is None or [part.quantity for part in whole] != ["log_prob_sum"]:
             return None
         # Label smoothing. If the label weighs most, the whole row's sum cancels nothing.
-        (other,), own = others, self._products(split.at_label)
+        (other,), own = others, self._monomials(split.at_label)
         if (
             own
             and own == [other._replace(number=own[0].number)]
@@ -163,27 +165,27 @@ class Summands:
         rest = dataclasses.replace(whole[0], quantity="other_sum", labels=labels)
         return None if parts is None else [*parts, rest]
 
-    def _linear_at_label(self, product: _Product, labels: Labels) -> Part | None:
-        functions = [entries.function for entries in product.entries]
+    def _linear_at_label(self, monomial: _Monomial, labels: Labels) -> Part | None:
+        functions = [entries.function for entries in monomial.entries]
         if functions not in (["log_softmax"], ["logits"]):
             return None
-        if any(map(self._is_structured, product.guards)):
+        if any(map(self._is_structured, monomial.guards)):
             return None
-        weight = product.weight
-        for factor in product.dense:
+        weight = monomial.weight
+        for factor in monomial.dense:
             weight = combined("mul", weight, picked(factor, labels.columns, self.axis))
-        guards = (picked(guard, labels.columns, self.axis) for guard in product.guards)
+        guards = (picked(guard, labels.columns, self.axis) for guard in monomial.guards)
         return Part(
             "logit" if functions == ["logits"] else "log_prob",
-            product.entries[0].rows,
+            monomial.entries[0].rows,
             labels,
-            factor=product.number,
+            factor=monomial.number,
             weight=weight,
-            gates=(*product.gates, *guards),
+            gates=(*monomial.gates, *guards),
         )
 
-    def _whole_rows(self, products: Products) -> list[Part] | None:
-        parts = [self._whole_row(product) for product in products or ()]
+    def _whole_rows(self, monomials: Monomials) -> list[Part] | None:
+        parts = [self._whole_row(monomial) for monomial in monomials or ()]
         if not parts or None in parts:
             return None
         joined = _with_divergences(list(filter(None, parts)))
@@ -192,30 +194,30 @@ class Summands:
         kinds = {(p.quantity, p.factor > 0, p.weight) for p in large}
         return joined if len(large) < 2 or (len(kinds) == 1 and large[0].other) else None
 
-    def _whole_row(self, product: _Product) -> Part | None:
-        if not product.entries or len(product.entries) + len(product.dense) > 2:
+    def _whole_row(self, monomial: _Monomial) -> Part | None:
+        if not monomial.entries or len(monomial.entries) + len(monomial.dense) > 2:
             return None
-        function, rows = product.entries[0]
-        factors: list[Entries | Term] = [*product.entries[1:], *product.dense]
+        function, rows = monomial.entries[0]
+        factors: list[Entries | Term] = [*monomial.entries[1:], *monomial.dense]
         weights = factors[0] if factors else None
-        tests = {guard: self._fails_for_nan(guard, weights) for guard in product.guards}
+        tests = {guard: self._fails_for_nan(guard, weights) for guard in monomial.guards}
         guards = tuple(guard for guard, fails in tests.items() if fails is None)
         if any(map(self._is_structured, guards)):
             return None
         part = functools.partial(
             Part,
             rows=rows,
-            factor=product.number,
-            weight=product.weight,
-            gates=product.gates,
+            factor=monomial.number,
+            weight=monomial.weight,
+            gates=monomial.gates,
             guards=guards,
-            hides_nan=any(tests[guard] for guard in product.shields),
+            hides_nan=any(tests[guard] for guard in monomial.shields),
         )
         if not isinstance(weights, Entries):
             if function != "log_softmax" or weights is None:
                 return part("log_prob_sum") if function == "log_softmax" else None
             is_tested = len(guards) < len(tests)
-            loss = part("soft_loss", targets=weights, factor=-product.number)
+            loss = part("soft_loss", targets=weights, factor=-monomial.number)
             return dataclasses.replace(loss, skips_zero_targets=is_tested, hides_nan=is_tested)
         if weights.function != "softmax" or function == "softmax":
             return None
@@ -224,7 +226,7 @@ class Summands:
                 part("cross", rows=weights.rows, other=rows) if function == "log_softmax" else None
             )
         return (
-            part("mean_logit") if function == "logits" else part("entropy", factor=-product.number)
+            part("mean_logit") if function == "logits" else part("entropy", factor=-monomial.number)
         )
 
     def _fails_for_nan(self, guard: Term, weights: Entries | Term | None) -> bool | None:
@@ -247,29 +249,29 @@ class Summands:
             True if op == "is_finite" else _TESTS_OF_WEIGHT.get(op) if bound == -math.inf else None
         )
 
-    def _products(self, term: Term) -> Products:
-        """With like products added up."""
-        if (products := self._multiplied_out(term, False)) is None:
+    def _monomials(self, term: Term) -> Monomials:
+        """With like monomials added up."""
+        if (monomials := self._multiplied_out(term, False)) is None:
             return None
-        numbers: dict[_Product, float] = {}
-        for product in products:
-            like = product._replace(number=1.0)
-            numbers[like] = numbers.get(like, 0) + product.number
+        numbers: dict[_Monomial, float] = {}
+        for monomial in monomials:
+            like = monomial._replace(number=1.0)
+            numbers[like] = numbers.get(like, 0) + monomial.number
         return [like._replace(number=number) for like, number in numbers.items() if number]
 
-    def _multiplied_out(self, term: Term, is_frozen: bool) -> Products:
+    def _multiplied_out(self, term: Term, is_frozen: bool) -> Monomials:
         op, args = term.op, term.args
         held = apply("stop_gradient", term) if is_frozen else term
         if term.number is not None:
-            return [_Product(number=term.number)] if term.number else []
+            return [_Monomial(number=term.number)] if term.number else []
         if term.is_per_row((self.axis,)):
-            return [_Product(weight=held)]
+            return [_Monomial(weight=held)]
         if entries := self._entries(term, is_frozen) or self._floored(term, is_frozen):
-            return [_Product((entries,))] if entries.rows.axes == (self.axis,) else None
+            return [_Monomial((entries,))] if entries.rows.axes == (self.axis,) else None
         if not self._is_structured(term):
-            return [_Product(dense=(held,))]
+            return [_Monomial(dense=(held,))]
 
-        def inner(arg: Term) -> Products:
+        def inner(arg: Term) -> Monomials:
             return self._multiplied_out(arg, is_frozen or op == "stop_gradient")
 
         if op == "stop_gradient" or (op == "cast" and is_widening(args[0].dtype, term.dtype)):
@@ -287,16 +289,18 @@ class Summands:
         if op != "select_n" or 0 not in (args[1].number, args[2].number):
             return None
         wanted = args[1].number == 0
-        products = inner(args[1 + wanted])
-        return products and self._only_where(indices.conditions(args[0], wanted), products)
+        monomials = inner(args[1 + wanted])
+        return monomials and self._only_where(indices.conditions(args[0], wanted), monomials)
 
-    def _only_where(self, conditions: Iterable[Term], products: list[_Product]) -> list[_Product]:
+    def _only_where(
+        self, conditions: Iterable[Term], monomials: list[_Monomial]
+    ) -> list[_Monomial]:
         conditions = list(conditions)
         gates = tuple(c for c in conditions if c.is_per_row((self.axis,)))
         guards = tuple(c for c in conditions if c not in gates)
         return [
-            p.times(_Product(gates=gates, guards=guards, shields=guards * (len(p.entries) > 1)))
-            for p in products
+            p.times(_Monomial(gates=gates, guards=guards, shields=guards * (len(p.entries) > 1)))
+            for p in monomials
         ]
 
     def _floored(self, term: Term, is_frozen: bool) -> Entries | None:
@@ -314,11 +318,11 @@ class Summands:
         return any(value in self.sources for value in term.leaves())
 
 
-_MINUS = [_Product(number=-1.0)]
+_MINUS = [_Monomial(number=-1.0)]
 
 
-def _times(first: Products, second: Products) -> Products:
-    if first is None or second is None or len(first) * len(second) > _MOST_PRODUCTS:
+def _times(first: Monomials, second: Monomials) -> Monomials:
+    if first is None or second is None or len(first) * len(second) > _MOST_MONOMIALS:
         return None
     return [a.times(b) for a, b in itertools.product(first, second)]
 

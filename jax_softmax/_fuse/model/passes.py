@@ -80,6 +80,8 @@ def kernel_slowdown(
         options = "general" if logits.bias.is_per_row(logits.axes) else "biased"
     options = "capped" if logits.cap else options
     listed = speeds.kernels[function]
+    if options == "masked" and not (is_masked or logits.masks) and "scaled" in listed:
+        options = "scaled"
     slowdown, least = listed.get(options, listed["general"]), 0.0
     if not _is_last_axis(logits):
         least = speeds.other_axis_stored if is_stored else speeds.other_axis

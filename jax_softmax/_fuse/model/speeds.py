@@ -18,7 +18,7 @@ class Speeds:
     """Unless it says otherwise, each is a time over that of a copy of the same bytes."""
 
     flops_a_byte: float  # What 16-bit products compute while a copy moves one byte.
-    # By the function and its options. "general" serves any options that are not listed.
+    # By the function and its options. "masked" serves an unlisted "scaled", and "general" all else.
     kernels: Mapping[str, Mapping[str, Slowdown]]
     unaligned_pair: float  # A further factor, for two inputs whose rows do not fill whole packs.
     scale_gradient: float  # The backward pass, at least, if it also sums the scale's gradient.
@@ -66,9 +66,10 @@ SPEEDS = {
         kernels={
             "softmax": {
                 "plain": Slowdown(1.05, 1.0),
-                "masked": Slowdown(1.2, 1.1),
-                "biased": Slowdown(1.25, 1.05),
-                "capped": Slowdown(1.45, 1.55),
+                "scaled": Slowdown(1.05, 1.0),
+                "masked": Slowdown(1.25, 1.2),
+                "biased": Slowdown(1.25, 1.0),
+                "capped": Slowdown(1.5, 1.65),
                 "general": Slowdown(3, 3),
             },
             "log_softmax": {

@@ -10,7 +10,8 @@ from jax_softmax._fuse.ir import storage
 from jax_softmax._fuse.ir.graph import Graph, Value
 from jax_softmax._fuse.ir.terms import Terms
 from jax_softmax._fuse.match import normalisers
-from jax_softmax._fuse.match.normalisers import Normalised, Total
+from jax_softmax._fuse.match.look_through import statistic, uncast
+from jax_softmax._fuse.match.normalisers import ExpSum, Normalised
 from jax_softmax._fuse.model.speeds import SPEEDS
 
 _Result = TypeVar("_Result")
@@ -51,8 +52,8 @@ class Facts:
         self._analyses: dict[Any, Any] = {}
 
     @functools.cached_property
-    def totals(self) -> dict[Value, Total]:
-        return self._matcher.totals()
+    def exp_sums(self) -> dict[Value, ExpSum]:
+        return self._matcher.exp_sums()
 
     def subjects(self, values: Iterable[Value]) -> list[Subject]:
         """Those of the softmaxes among `values`."""
@@ -76,7 +77,7 @@ def _is_step(value: Value, found: Softmaxes) -> bool:
             if not user.outputs:
                 return False
             result = user.outputs[0]
-            if normalisers.statistic(result) is normalisers.statistic(current):
+            if statistic(result) is statistic(current):
                 pending.append(result)
             elif result not in found or user.name == "exp":
                 return False
@@ -88,7 +89,7 @@ def _as_written(found: Softmaxes) -> Softmaxes:
     powers = {value: exp.inputs[0] for value in found if (exp := value.made_by("exp"))}
     hidden = {value for value in powers if not storage.must_be_stored(value)}
     for power in set(powers) - hidden:
-        logarithm = normalisers.uncast(powers[power])
+        logarithm = uncast(powers[power])
         if len(logarithm.users) == 1 and not logarithm.is_output:
             hidden.add(logarithm)
     return {value: normalised for value, normalised in found.items() if value not in hidden}

@@ -18,14 +18,14 @@ from jax_softmax._fuse.ir import storage
 from jax_softmax._fuse.ir.graph import ELEMENTWISE, Node, Value
 from jax_softmax._fuse.ir.releases import body, is_from
 from jax_softmax._fuse.ir.terms import Term
-from jax_softmax._fuse.match.earlier_steps import candidates
+from jax_softmax._fuse.match.earlier_steps import ways_to_fold
 from jax_softmax._fuse.match.logits import Logits
 from jax_softmax._fuse.match.normalisers import Distribution, Normalised
 from jax_softmax._fuse.model import meshes, passes
 from jax_softmax._fuse.model.cost import ByMode, Cost, Estimate, both
 from jax_softmax._fuse.model.speeds import Speeds
 from jax_softmax._fuse.rules.facts import Facts
-from jax_softmax._fuse.rules.row_kernels import RowPass
+from jax_softmax._fuse.rules.row_losses.row_pass import RowPass
 from jax_softmax._fuse.rules.rule import Arrays, Candidate, Verdict, attempt, cheapest
 from jax_softmax._fuse.rules.tangents import jvp_along, moving
 
@@ -197,7 +197,7 @@ def _estimate(
 
 
 def _ways(facts: Facts, distribution: Distribution) -> list[Logits]:
-    ways = candidates(distribution, facts.terms, gives="log_softmax")
+    ways = ways_to_fold(distribution, facts.terms, gives="log_softmax")
     return [way for way in ways if way.scale_then_cap()]
 
 

@@ -14,9 +14,10 @@ from jax_softmax._fuse.ir.graph import Value
 from jax_softmax._fuse.ir.terms import INT32, Term, Terms, apply, iota, is_portable, number
 from jax_softmax._fuse.ir.views import View, per_row, views_of
 from jax_softmax._fuse.match import indices
-from jax_softmax._fuse.match.earlier_steps import candidates
+from jax_softmax._fuse.match.earlier_steps import ways_to_fold
 from jax_softmax._fuse.match.logits import Logits, computed, keep
-from jax_softmax._fuse.match.normalisers import Distribution, uncast
+from jax_softmax._fuse.match.look_through import uncast
+from jax_softmax._fuse.match.normalisers import Distribution
 from jax_softmax._fuse.model import meshes, passes
 from jax_softmax._fuse.model.cost import ByMode, Cost, Estimate, both
 from jax_softmax._fuse.model.speeds import Speeds
@@ -41,7 +42,7 @@ def _propose(facts: Facts, value: Value) -> Candidate | None:
     result, after = _after_cast(value)
     if not storage.must_be_stored(result):
         return None
-    ways = candidates(distribution, terms, gives=normalised.function)
+    ways = ways_to_fold(distribution, terms, gives=normalised.function)
     usable = [way for way in ways if not way.is_sliced and way.scale_then_cap()]
     logits = cheapest(facts, usable, gives_rows=False, gives_logs=normalised.function != "softmax")
     if normalised.clears_empty_rows and set(logits.masks) != _own_masks(
@@ -116,8 +117,10 @@ def _estimate(
     if passes.is_held(speeds, logits) and not has_sink:
         has_options = is_masked or logits.bias or logits.cap
         factor = speeds.held_masked_training if has_options else speeds.held_training
-        training = (read + written + backward) * factor + bias_gradient
-        stock = ByMode((read + written) * speeds.held_forward, training)
+        # In 16 bits a softcap's arithmetic sets XLA's pace too.
+        least = speeds.costly_pass if logits.cap and logits.x.dtype.itemsize == 2 else 0
+        training = (read + written + backward) * max(factor, least) + bias_gradient
+        stock = ByMode((read + written) * max(speeds.held_forward, least), training)
         stock += ByMode(1, 2) * speeds.xla_launch
     else:
         stock = both(2 * read + written + 8 * entries * has_sink)

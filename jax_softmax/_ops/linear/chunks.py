@@ -29,7 +29,7 @@ class Chunks(NamedTuple):
     number: Any
 
 
-def plan(tokens: Any, token_bytes: Any, chunk_size: int | None) -> Chunks:
+def cut(tokens: Any, token_bytes: Any, chunk_size: int | None) -> Chunks:
     """The fewest chunks within the limit, made as small as their number allows."""
     limit = chunk_size or default_limit(token_bytes)
     number = -(-tokens // limit)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax_softmax._backends.mesh import Arrays, own_share, vary_together
 from jax_softmax._ops.linear.head import Head, weight_name
 from jax_softmax._ops.linear.products import Products, Pullback
-from jax_softmax._primitive.products import weighed
+from jax_softmax._primitive.multiplication import weighed
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,7 +19,7 @@ from jax_softmax._ops.linear import chunks
 from jax_softmax._ops.linear.head import Head, needs_loss_scale, weight_name
 from jax_softmax._ops.operands import finite_or_zero, one_or_nan
 from jax_softmax._primitive.kernel import Kernel
-from jax_softmax._primitive.products import weighed
+from jax_softmax._primitive.multiplication import weighed
 
 _FACTORS = ("hidden", "kernel", "bias")
 # A GPU's products take three times as long on rows that are not whole 16-byte accesses.
@@ -89,9 +89,9 @@ class Products(Kernel):
         grouped = functools.partial(self._in_groups, sweep, placement.auto_devices)
         return self._mapped(grouped, self.batch_rank)(operands)
 
-    def plan(self, operands: Mapping[str, Any], tokens: Any) -> chunks.Chunks:
+    def cut(self, operands: Mapping[str, Any], tokens: Any) -> chunks.Chunks:
         token_bytes = operands["kernel"].shape[1] * self.head.logits_dtype(operands).itemsize
-        return chunks.plan(tokens, token_bytes, self.head.chunk_size)
+        return chunks.cut(tokens, token_bytes, self.head.chunk_size)
 
     def _mapped(
         self, function: Callable[[Arrays], Arrays], rank: int
@@ -115,7 +115,7 @@ class Products(Kernel):
         groups = 1 if jax.export.is_symbolic_dim(tokens) else math.gcd(tokens, devices)
         if groups == 1:
             return sweep(operands)
-        if chunks.is_single(self.plan(operands, tokens // groups)):
+        if chunks.is_single(self.cut(operands, tokens // groups)):
             return sweep(operands, chunks.Chunks(tokens, tokens, 1))
         grouped = {
             name: jax.lax.broadcast(x, (groups,))  # Gathers a sharded kernel before the loop.
@@ -132,7 +132,7 @@ class Products(Kernel):
         self,
         step: Any,
         operands: Arrays,
-        plan: chunks.Chunks | None = None,
+        cut: chunks.Chunks | None = None,
         *,
         unroll: bool,
         pads: bool = False,
@@ -143,7 +143,7 @@ class Products(Kernel):
         rows, sums = chunks.sweep(
             lambda chunk, is_new: step(shared | padded | chunk, is_new),
             {name: x for name, x in operands.items() if name not in shared},
-            plan or self.plan(operands, operands["hidden"].shape[0]),
+            cut or self.cut(operands, operands["hidden"].shape[0]),
             unroll=unroll,
         )
         if pads and "d_kernel" in sums:

@@ -23,7 +23,7 @@ from fuse.spellings import (
     shifted,
 )
 from fuse.tables import table_tests
-from jax_softmax._fuse.rules import row_values
+from jax_softmax._fuse.rules.row_losses import values
 
 
 def half_stopped_maximum(a):
@@ -228,7 +228,7 @@ def test_targets_on_masked_classes_still_count():
 
 
 def test_the_tables_see_an_error_in_a_single_spelling(monkeypatch):
-    monkeypatch.setattr(row_values, "_if_label_fits", lambda part, found, arrays: found)
+    monkeypatch.setattr(values, "_if_label_fits", lambda part, found, arrays: found)
     test = TestSpellings().test_a_spelling_keeps_its_values_and_gradients
     test("cross_entropy", "optax", "cpu")
     with pytest.raises(AssertionError):

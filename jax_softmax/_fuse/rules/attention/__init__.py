@@ -18,7 +18,7 @@ from jax_softmax._fuse.ir import storage
 from jax_softmax._fuse.ir.factors import extent, finest
 from jax_softmax._fuse.rules.attention import call, cost
 from jax_softmax._fuse.rules.attention.masks import joint_shape
-from jax_softmax._fuse.rules.attention.match import Attention, Matcher, Softmax
+from jax_softmax._fuse.rules.attention.match import Attention, Describer, Weighting
 from jax_softmax._fuse.rules.facts import Facts, Subject
 from jax_softmax._fuse.rules.rule import Candidate, Refusal, Verdict, attempt
 
@@ -26,31 +26,31 @@ from jax_softmax._fuse.rules.rule import Candidate, Refusal, Verdict, attempt
 def find(facts: Facts) -> Iterator[Verdict]:
     if facts.platform != "gpu" or facts.has_tangents:
         return
-    matcher = Matcher(facts.terms)
+    describer = Describer(facts.terms)
     for subject, softmax in _softmaxes(facts):
-        yield from attempt([subject], _propose, facts, matcher, subject, softmax)
+        yield from attempt([subject], _propose, facts, describer, subject, softmax)
 
 
-def _softmaxes(facts: Facts) -> Iterator[tuple[Subject, Softmax]]:
+def _softmaxes(facts: Facts) -> Iterator[tuple[Subject, Weighting]]:
     for subject in facts.subjects(facts.softmaxes):
         weights, user = subject.value, subject.value.only_user
         if subject.function == "log_softmax" and user and user.name == "exp":
             weights = user.outputs[0]
         if (found := facts.softmaxes.get(weights)) and found.function == "softmax":
-            yield subject, Softmax(weights, found.distribution, found.clears_empty_rows)
+            yield subject, Weighting(weights, found.distribution, found.clears_empty_rows)
     whole = {found.distribution for found in facts.softmaxes.values()}
-    for value, total in facts.totals.items():
+    for value, total in facts.exp_sums.items():
         results = (result for user in total.exponentials.users for result in user.outputs)
         if total.distribution not in whole and facts.normalisers.keys().isdisjoint(results):
             subject = Subject(total.exponentials, "softmax", total.exponentials.shape)
-            yield subject, Softmax(total.exponentials, total.distribution, total=value)
+            yield subject, Weighting(total.exponentials, total.distribution, total=value)
 
 
 def _propose(
-    facts: Facts, matcher: Matcher, subject: Subject, softmax: Softmax
+    facts: Facts, describer: Describer, subject: Subject, softmax: Weighting
 ) -> Candidate | None:
     """None if the softmax does not lie between two products."""
-    readings = list(matcher.readings(softmax))
+    readings = list(describer.readings(softmax))
     found = [reading for reading in readings if isinstance(reading, Attention)]
     if not found:
         if refusal := next((r for r in readings if isinstance(r, Refusal)), None):

@@ -48,7 +48,7 @@ class Ranks(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Masks:
+class MaskOptions:
     """The mask and the bias, in the kernel's terms."""
 
     bias: Term | None = None
@@ -123,7 +123,7 @@ def _with_weight(bias: Any, where: Any) -> Any:
 
 def settle(
     scores: Scores, dropout: tuple[Term, ...], has_sink: bool, shape: tuple[int, ...]
-) -> tuple[Masks, tuple[Term, ...]]:
+) -> tuple[MaskOptions, tuple[Term, ...]]:
     """The masks, and those of the conditions on the weights that they do not already imply."""
     is_zeroed = bool(dropout)  # Then the kernel must not give an empty row's NaN.
     if scores.late_bias:
@@ -140,18 +140,20 @@ def settle(
     is_far = all(fill == -math.inf or (fill <= _FAR and not bias) for fill in fills)
     if is_far and (has_sink or set(conditions) <= set(dropout)):  # An empty row gives 0.
         rest = tuple(condition for condition in dropout if condition not in conditions)
-        return _with_flags(Masks(bias, conditions), shape), rest
+        return _with_flags(MaskOptions(bias, conditions), shape), rest
     if len(fills) > 1:
         if bias or has_sink or not _are_ranked(scores):
             cure = "give them one fill"
             raise Refusal("two masks have different fills", scores.selects[-1].node, cure)
         return _ranked(scores, is_zeroed), dropout
     fill = max(fills, default=-math.inf)
-    masks = Masks(bias, conditions, fill=None if is_zeroed and fill == -math.inf else fill)
+    masks = MaskOptions(bias, conditions, fill=None if is_zeroed and fill == -math.inf else fill)
     return _with_flags(masks, shape), dropout
 
 
-def _added(scores: Scores, has_sink: bool, is_zeroed: bool, shape: tuple[int, ...]) -> Masks | None:
+def _added(
+    scores: Scores, has_sink: bool, is_zeroed: bool, shape: tuple[int, ...]
+) -> MaskOptions | None:
     """None if the additive mask must be a part of the bias."""
     assert scores.added and scores.fills
     bias, found = scores.bias, levels.levels(scores.fills) or set()
@@ -162,10 +164,10 @@ def _added(scores: Scores, has_sink: bool, is_zeroed: bool, shape: tuple[int, ..
         selected = (condition for select in scores.selects for condition in select.conditions)
         conditions = tuple(dict.fromkeys((*levels.conditions(scores.added), *selected)))
         fill = None if has_sink or is_zeroed else -math.inf
-        return _with_flags(Masks(bias, conditions, fill=fill), shape)
+        return _with_flags(MaskOptions(bias, conditions, fill=fill), shape)
     if scores.selects or len(found) > 2:
         return _ranked(scores, is_zeroed)
-    masks = _with_flags(Masks(bias, levels.conditions(scores.added), fill=_LOWEST), shape)
+    masks = _with_flags(MaskOptions(bias, levels.conditions(scores.added), fill=_LOWEST), shape)
     return dataclasses.replace(masks, is_added=not _keeps_a_key_in_each_row(masks, shape))
 
 
@@ -179,12 +181,12 @@ def _are_ranked(scores: Scores) -> bool:
     return 0 in found and levels.are_far_apart(found)
 
 
-def _ranked(scores: Scores, is_zeroed: bool) -> Masks:
+def _ranked(scores: Scores, is_zeroed: bool) -> MaskOptions:
     assert scores.fills
     conditions = tuple(dict.fromkeys(c for select in scores.selects for c in select.conditions))
     gives_nan = not is_zeroed and -math.inf in (levels.levels(scores.fills) or ())
     ranks = Ranks(cast(scores.fills, FLOAT32), gives_nan)
-    return Masks(scores.bias, conditions, fill=_LOWEST, ranks=ranks)
+    return MaskOptions(scores.bias, conditions, fill=_LOWEST, ranks=ranks)
 
 
 def _fill(scores: Scores, fill: float) -> float:
@@ -195,12 +197,12 @@ def _fill(scores: Scores, fill: float) -> float:
 def _check_late_bias(scores: Scores, shape: tuple[int, ...]) -> None:
     """A bias on the fill changes nothing if no masked key ever has weight."""
     conditions = tuple(c for select in scores.selects for c in select.conditions)
-    is_filled = _keeps_a_key_in_each_row(_with_flags(Masks(None, conditions), shape), shape)
+    is_filled = _keeps_a_key_in_each_row(_with_flags(MaskOptions(None, conditions), shape), shape)
     if scores.added or not (is_filled and _are_ranked(scores)) or scores.bias_may_mask:
         raise Refusal(_LATE, scores.late_bias, _ADD_EARLIER)
 
 
-def _with_flags(masks: Masks, shape: tuple[int, ...]) -> Masks:
+def _with_flags(masks: MaskOptions, shape: tuple[int, ...]) -> MaskOptions:
     """Moves the conditions that need no array into `band` and `lengths`."""
     axis = len(shape) - 1
     band, conditions = indices.split_band(masks.conditions, axis)
@@ -241,7 +243,7 @@ def _lengths(condition: Term, shape: tuple[int, ...]) -> Term | None:
     return apply("add", bound, one) if condition.op in ("le", "ge") else bound
 
 
-def _keeps_a_key_in_each_row(masks: Masks, shape: tuple[int, ...]) -> bool:
+def _keeps_a_key_in_each_row(masks: MaskOptions, shape: tuple[int, ...]) -> bool:
     if masks.conditions or masks.lengths or masks.band is None:
         return False
     return masks.band.left is None or shape[-2] - masks.band.left <= shape[-1]

@@ -21,7 +21,7 @@ from jax_softmax._fuse.rules.attention.scores import Scores, Weights
 from jax_softmax._fuse.rules.rule import Refusal
 
 
-class Softmax(NamedTuple):
+class Weighting(NamedTuple):
     """Weights. If there is a `total`, the code divides by it only after the second product."""
 
     weights: Value
@@ -41,7 +41,7 @@ class Attention:
     roles: roles.Roles
     scale: Term | None
     softcap: float | None
-    masks: masks.Masks
+    masks: masks.MaskOptions
     sink: Term | None
     dropout: tuple[Term, ...]
     factor: Term | None  # Of each row of the result.
@@ -53,12 +53,12 @@ class Attention:
         return list(dict.fromkeys([self.query.value, self.key.value, self.value.value, *leaves]))
 
 
-class Matcher:
+class Describer:
     def __init__(self, terms: Terms) -> None:
         self._terms = terms
         self._opened = Terms(opens_floats=True)
 
-    def readings(self, softmax: Softmax) -> Iterator[Attention | Refusal]:
+    def readings(self, softmax: Weighting) -> Iterator[Attention | Refusal]:
         """One for each product that could give the scores."""
         if (later := paths.way_on(softmax.weights)) is None:
             return
@@ -73,7 +73,7 @@ class Matcher:
             except Refusal as refusal:
                 yield refusal
 
-    def _described(self, path: Path, softmax: Softmax, column: Value | None) -> Attention:
+    def _described(self, path: Path, softmax: Weighting, column: Value | None) -> Attention:
         if softmax.total and not paths.divides_result(path, softmax.total, self._terms):
             raise Refusal(
                 "the row's sum does other things than divide the result", softmax.total.node

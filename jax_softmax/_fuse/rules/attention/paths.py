@@ -15,7 +15,8 @@ from jax_softmax._fuse.ir.factors import Factors, Layout
 from jax_softmax._fuse.ir.graph import MARKS, Node, Value, is_array
 from jax_softmax._fuse.ir.terms import Terms
 from jax_softmax._fuse.ir.views import View, per_row, views_of
-from jax_softmax._fuse.match.normalisers import Distribution, uncast
+from jax_softmax._fuse.match.look_through import uncast
+from jax_softmax._fuse.match.normalisers import Distribution
 from jax_softmax._fuse.rules.rule import Refusal
 
 # These change no entry, or only its rounding.

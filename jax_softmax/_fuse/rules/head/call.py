@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax_softmax._backends import mesh
 from jax_softmax._fuse.ir.graph import Value
 from jax_softmax._fuse.match.parts import LOG_PROB, Reader
-from jax_softmax._fuse.rules import row_values
 from jax_softmax._fuse.rules.head.chunk import SQUARE, Chunk, results_of
 from jax_softmax._fuse.rules.head.product import Product
 from jax_softmax._fuse.rules.head.total import Total
-from jax_softmax._fuse.rules.row_kernels import RowPass
-from jax_softmax._fuse.rules.row_losses import Passes
+from jax_softmax._fuse.rules.row_losses import values as row_values
+from jax_softmax._fuse.rules.row_losses.passes import Passes
+from jax_softmax._fuse.rules.row_losses.row_pass import RowPass
 from jax_softmax._fuse.rules.rule import Arrays, conformed
 from jax_softmax._fuse.rules.tangents import with_tangent_of
 from jax_softmax._ops.linear import tokens
@@ -23,7 +23,7 @@ from jax_softmax._ops.linear.head import weight_name
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class HeadCall:
     product: Product
     chunk: Chunk
     passes: Passes

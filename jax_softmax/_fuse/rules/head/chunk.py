@@ -15,10 +15,10 @@ from jax_softmax._fuse.ir.views import View, clipped, per_row
 from jax_softmax._fuse.match.logits import computed
 from jax_softmax._fuse.match.parts import Reader
 from jax_softmax._fuse.rules.head.product import Product, views_in
-from jax_softmax._fuse.rules.row_kernels import RowPass
+from jax_softmax._fuse.rules.row_losses.row_pass import RowPass
 from jax_softmax._fuse.rules.rule import Arrays, Refusal
 from jax_softmax._ops.linear.head import Head
-from jax_softmax._primitive import products
+from jax_softmax._primitive.multiplication import multiplied
 
 SQUARE = "logsumexp_squared"  # A result beside those of `RowPass`, for a z-loss.
 
@@ -36,7 +36,7 @@ class Guess(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Passes(Head):
+class _HeadOfPasses(Head):
     """Its terms have the rank of a chunk, and each of their leaves is the logits or an operand."""
 
     passes: tuple[RowPass, ...] = dataclasses.field(hash=False)
@@ -60,7 +60,7 @@ class _Passes(Head):
             with choice.avoids_gathers(True):
                 found = dataclasses.replace(row_pass, axis_name=self.axis_names or None)(arrays)
             if SQUARE in results_of(row_pass):
-                found[SQUARE] = products.product(found["logsumexp"], found["logsumexp"])
+                found[SQUARE] = multiplied(found["logsumexp"], found["logsumexp"])
             results |= {f"{name}{place}": found[name][:, 0] for name in results_of(row_pass)}
         return results
 
@@ -142,7 +142,7 @@ class Chunk:
         self._per_token: set[str] = set()
         restated = tuple(map(self._restated, passes))
         self.guesses = list(self._guesses())
-        self.head = _Passes(
+        self.head = _HeadOfPasses(
             chunk_size=size,
             precision=product.precision,
             product_dtype=product.logits.x.dtype,

@@ -18,7 +18,7 @@ _FEWEST_TOKENS, _MOST_TOKENS = 1, 4
 _ONE_PASS = 2 / 3  # A read and a write of the logits, where two kernels read them twice.
 
 
-class Layout(NamedTuple):
+class Chunking(NamedTuple):
     """A head in chunks. Memory is one device's, and time is that of all."""
 
     product: Product
@@ -26,10 +26,10 @@ class Layout(NamedTuple):
     devices: int
 
     @property
-    def plan(self) -> chunks.Chunks:
+    def cut(self) -> chunks.Chunks:
         logits = self.product.logits
         tokens = -(-logits.x.size // logits.width // self.devices)
-        return chunks.plan(tokens, self.token_bytes, self.chunk_size)
+        return chunks.cut(tokens, self.token_bytes, self.chunk_size)
 
     @property
     def token_bytes(self) -> int:
@@ -42,7 +42,7 @@ class Layout(NamedTuple):
 
     def products(self, count: int) -> Cost:
         """With `count` of them in training. Chunks that overlap compute some tokens twice."""
-        _, size, number = self.plan
+        _, size, number = self.cut
         chunk, total = size * self.token_bytes, 4 * math.prod(self.product.kernel.shape)
         adding = 2 * total * number * self.devices * (1 - _HIDDEN_BY_ARITHMETIC)
         flops = ByMode(1, count) * self.flops(size * number)
@@ -54,33 +54,36 @@ def may_pay(logits_shape: tuple[int, ...]) -> bool:
     return 4 * math.prod(logits_shape) >= cost.GIGABYTE
 
 
-def best_layout(product: Product, speeds: Speeds) -> Layout | None:
+def best_chunking(product: Product, speeds: Speeds) -> Chunking | None:
     """None if a device has too few tokens to gain. More chunks may overlap less."""
-    layout, features = Layout(product, 0, meshes.devices(product.logits.source)), product.features
-    limit = chunks.default_limit(layout.token_bytes)
+    chunking, features = (
+        Chunking(product, 0, meshes.devices(product.logits.source)),
+        product.features,
+    )
+    limit = chunks.default_limit(chunking.token_bytes)
     limit = min(max(limit, _FEWEST_TOKENS * features), _MOST_TOKENS * features)
-    tokens, size, number = layout._replace(chunk_size=limit).plan
+    tokens, size, number = chunking._replace(chunk_size=limit).cut
     # At best the logits and their gradient become one chunk.
-    if number == 1 or (2 * tokens - size) * layout.token_bytes < cost.GIGABYTE:
+    if number == 1 or (2 * tokens - size) * chunking.token_bytes < cost.GIGABYTE:
         return None
     sizes = range(limit, limit // 2, -chunks.PRODUCT_TILE)
-    layouts = (layout._replace(chunk_size=size) for size in sizes)
-    return min(layouts, key=lambda layout: layout.products(3).time("training", speeds))
+    chunkings = (chunking._replace(chunk_size=size) for size in sizes)
+    return min(chunkings, key=lambda chunking: chunking.products(3).time("training", speeds))
 
 
-def estimate(layout: Layout, rows: Estimate, has_total: bool, is_one_pass: bool) -> Estimate:
-    products = layout.products(3 if has_total else 4)
+def estimate(chunking: Chunking, rows: Estimate, has_total: bool, is_one_pass: bool) -> Estimate:
+    products = chunking.products(3 if has_total else 4)
     passes = rows.ours.bytes
     if not has_total:
         passes += ByMode(0, passes.forward)
     elif is_one_pass:
         passes = ByMode(passes.forward, passes.training * _ONE_PASS)
 
-    logits = layout.plan.tokens * layout.token_bytes
+    logits = chunking.cut.tokens * chunking.token_bytes
     # XLA holds the logits' gradient beside them. A row loss spares that too, so it counts only
     # where the head holds less than a row loss would.
     gradient = logits * (products.memory.training < logits)
     beside = ByMode(rows.stock.memory.forward, max(rows.stock.memory.training, gradient))
-    flops = ByMode(1, 3) * layout.flops(layout.plan.tokens)
+    flops = ByMode(1, 3) * chunking.flops(chunking.cut.tokens)
     stock = Cost(rows.stock.bytes, flops, both(logits) + beside)
     return Estimate(stock, products._replace(bytes=products.bytes + passes))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jax_softmax._fuse.ir.graph import MARKS, VIEWS, Graph, Node, Value, is_array
-from jax_softmax._fuse.match.normalisers import statistic
+from jax_softmax._fuse.match.look_through import statistic
 from jax_softmax._fuse.match.parts import Part, Reader
 from jax_softmax._fuse.rules.head.product import Product
 from jax_softmax._fuse.rules.rule import Refusal

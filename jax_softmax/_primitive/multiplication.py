@@ -1,4 +1,4 @@
-"""Products whose gradient is 0 under a cotangent of 0, even where a factor is NaN or infinite."""
+"""Multiplications whose gradient is 0 under a cotangent of 0, even if a factor is not finite."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,13 +14,13 @@ from jax_softmax._primitive.kernel import Kernel
 def weighed(cotangent: jax.Array, slope: jax.Array) -> jax.Array:
     """`cotangent * slope`, for a pullback. The slope broadcasts to the cotangent."""
     operands = {"cotangent": cotangent, "slope": slope.astype(cotangent.dtype)}
-    return _Weigh(backend="xla")(operands)["product"]
+    return _Weigh(backend="xla")(operands)["weighed"]
 
 
-def product(left: jax.Array, right: jax.Array) -> jax.Array:
+def multiplied(left: jax.Array, right: jax.Array) -> jax.Array:
     """`left * right`, for arrays of one dtype. The second broadcasts to the first."""
     right = jnp.broadcast_to(right, left.shape)
-    return differentiable(_Product(), shard_together({"left": left, "right": right}))
+    return differentiable(_Multiplication(), shard_together({"left": left, "right": right}))
 
 
 def chained(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
@@ -37,21 +37,21 @@ class _Weigh(Kernel):
 
     @property
     def results(self) -> tuple[str, ...]:
-        return ("product",)
+        return ("weighed",)
 
     def define(self, operands: Arrays) -> Arrays:
-        return {"product": operands["cotangent"] * operands["slope"]}
+        return {"weighed": operands["cotangent"] * operands["slope"]}
 
     def xla(self, operands: Arrays) -> Arrays:
         slope = jnp.where(operands["cotangent"] == 0, 0, operands["slope"])
         return self.define(operands | {"slope": slope})
 
     def transposed(self, fixed: Arrays, cotangents: Arrays, linear: Types) -> Arrays:
-        return {"cotangent": weighed(cotangents["product"], fixed["slope"])}
+        return {"cotangent": weighed(cotangents["weighed"], fixed["slope"])}
 
 
 @dataclasses.dataclass(frozen=True)
-class _Product:
+class _Multiplication:
     def forward(self, inputs: Arrays, wanted: tuple[str, ...]) -> tuple[jax.Array, Arrays]:
         slopes = {"left": inputs["right"], "right": inputs["left"]}
         return inputs["left"] * inputs["right"], slopes

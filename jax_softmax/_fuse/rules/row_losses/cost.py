@@ -1,4 +1,4 @@
-"""The estimate for `row_losses.py`."""
+"""The estimate for a row loss."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from jax_softmax._fuse.ir import storage
 from jax_softmax._fuse.ir.graph import Value
 from jax_softmax._fuse.match.logits import Logits
-from jax_softmax._fuse.match.normalisers import unstopped
+from jax_softmax._fuse.match.look_through import unstopped
 from jax_softmax._fuse.match.parts import Reader, Rows
 from jax_softmax._fuse.model import passes
 from jax_softmax._fuse.model.cost import ByMode, Cost, Estimate, both
 from jax_softmax._fuse.model.speeds import Speeds
-from jax_softmax._fuse.rules.row_kernels import RowPass
+from jax_softmax._fuse.rules.row_losses.row_pass import RowPass
 
 _ENTRIES_A_PACK = 8
 _FROM_THE_NORMALISER = ("logsumexp", "peak", "exp_sum", "frozen_sum")

@@ -13,8 +13,8 @@ from jax_softmax._fuse.ir.terms import Term
 from jax_softmax._fuse.ir.views import View, per_row
 from jax_softmax._fuse.match.logits import keep
 from jax_softmax._fuse.match.parts import LOG_PROB, Part, Reader
-from jax_softmax._fuse.rules.guarded import for_all_examples
-from jax_softmax._fuse.rules.row_kernels import DISTRIBUTION_KERNELS, RowPass
+from jax_softmax._fuse.rules.row_losses.guarded import for_all_examples
+from jax_softmax._fuse.rules.row_losses.row_pass import DISTRIBUTION_KERNELS, RowPass
 from jax_softmax._fuse.rules.rule import Arrays
 from jax_softmax._fuse.rules.tangents import with_tangent_of
 
