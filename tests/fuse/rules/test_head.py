@@ -357,6 +357,13 @@ def test_logits_that_are_not_worth_a_gigabyte_stay():
     assert (finding.kernel, finding.notes) == ("cross_entropy", ())
 
 
+def test_explain_says_why_a_head_is_chunked_only_with_no_gradient():
+    operands = real_operands(3, features=4096, classes=128256)
+    forward, training = fuse(language_loss, platform="gpu").explain(*operands)
+    assert (forward.kernel, training.kernel) == ("linear_cross_entropy", "cross_entropy")
+    assert training.notes == ("no chunked head: cross_entropy gains more",)
+
+
 @pytest.mark.parametrize("batch", [8, 80])
 def test_an_h100_holds_one_chunk_however_many_tokens(batch):
     pytest.importorskip("jax_cuda13_plugin", reason="compiling for an H100 needs JAX's CUDA plugin")

@@ -1,11 +1,12 @@
 """Row sums of other formulas in probabilities."""
 
+import jax
 import jax.numpy as jnp
 import pytest
 from jax.lax import stop_gradient
 from jax.nn import log_softmax, softmax
 
-from fuse.compare import check, on_operands, operands
+from fuse.compare import assert_alike, check, on_operands, operands
 from fuse.drawn import whatever_it_costs
 from fuse.spellings import (
     KEYS,
@@ -15,6 +16,7 @@ from fuse.spellings import (
     normalised,
 )
 from fuse.tables import table_tests
+from jax_softmax import fuse
 
 SUMS = {
     "Jensen-Shannon": lambda a: jensen_shannon(log_softmax(a.x / a.scalar), log_softmax(a.y)),
@@ -50,3 +52,17 @@ NORMALISED_AGAIN = {
 def test_a_second_normalisation_is_no_part_of_the_formula(name):
     with whatever_it_costs():
         check(on_operands(NORMALISED_AGAIN[name]), *operands())
+
+
+def test_a_guarded_sum_has_tangent_0_on_a_row_of_nan():
+    def function(x, temperature):
+        p = softmax(x / temperature)
+        return jnp.where(p > 0, jnp.log1p(p), 0).sum(-1)
+
+    primals = jnp.array([[0, jnp.nan, 1], [0, jnp.inf, 1], [0, 2, 1]]), jnp.float32(0.5)
+    directions = jnp.arange(9.0).reshape(3, 3), jnp.float32(1)
+    with whatever_it_costs():
+        assert fuse(function).explain(*primals)[0].kernel == "logsumexp"
+        _, actual = jax.jit(lambda *at: jax.jvp(fuse(function), at, directions))(*primals)
+    assert actual[:2].tolist() == [0, 0]
+    assert_alike(actual[2], jax.jvp(function, primals, directions)[1][2])
