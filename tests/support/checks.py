@@ -111,7 +111,8 @@ def judge_gradients(exact, cotangent, gradients, axis=-1, slack=0.0):
     expected, sizes = exact.gradients(cotangent), exact.sizes(cotangent, jnp.finfo(dtype).tiny)
     allowances = {"slack": slack, "floor": exact.rows.gradient_floor}
     if "x" in gradients and (may_flush := getattr(exact.rows, "may_flush", None)) is not None:
-        expected["x"] = np.where(may_flush & (gradients["x"] == 0), 0, expected["x"])
+        is_flushed = may_flush & (gradients["x"] == 0) & np.isfinite(expected["x"])
+        expected["x"] = np.where(is_flushed, 0, expected["x"])
     for key, gradient in gradients.items():
         try:
             own_sizes = oracle.Sizes(*(each[key] for each in sizes))

@@ -261,11 +261,11 @@ def _recomputing(summands: Callable[..., list[Array]], axes: Any, is_costly: boo
         changes = [jnp.zeros_like(total) for total in totals[:count]]
         for at, (place, number) in enumerate(itertools.product(moved, range(count)), count):
             # A sum that does not read this softmax must not pass its NaN on.
-            is_unread = (totals[at] == 0) & jnp.isnan(logs[place])
+            _, log_sum = normalisers[place]
+            is_unread = (totals[at] == 0) & ~jnp.isfinite(log_sum)
             weights = jnp.where(is_unread, 0, jnp.exp(logs[place]))
-            slopes = terms[at] - weights * totals[at]
-            change = slopes * jnp.where(is_unread & (slopes == 0), 0, moved[place])
-            changes[number] += change.sum(axes, keepdims=True)
+            change = (terms[at] - weights * totals[at]) * moved[place]
+            changes[number] += jnp.where(is_unread, 0, change.sum(axes, keepdims=True))
         if others := moving(directions[2]):
             _, more = jvp_along(lambda *arrays: summands(logs, arrays), operands, others)
             changes = [a + b.sum(axes, keepdims=True) for a, b in zip(changes, more, strict=True)]
