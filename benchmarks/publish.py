@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.results import Run
+from benchmarks.results import TITLES, Run
 from benchmarks.suites import SUITES
-from benchmarks.tables import join, literal
+from benchmarks.tables import join, literal, spread
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
@@ -32,10 +32,11 @@ def publish(runs: Iterable[Run], results: Path = RESULTS, page: Path = PAGE) -> 
 def text(results: Path = RESULTS, page: Path = PAGE) -> str:
     def figures(match: re.Match[str]) -> str:
         start, name, end = match.groups()
-        blocks = [_figures(name, run) for run in _saved_runs(name, results)]
+        runs = _saved_runs(name, results)
+        blocks = [_figures(name, run, is_whole=run is runs[0]) for run in runs]
         if page.with_name(f"{name}.png").exists():
-            blocks.insert(0, f"![The {name} suite beside stock JAX]({name}.png)")
-        return f"{start}\n{join(blocks) or 'There are no saved figures.'}\n\n{end}"
+            blocks.append(f"![The {name} suite beside stock JAX]({name}.png)")
+        return f"{start}{join(blocks) or 'There are no saved figures.'}\n{end}"
 
     return _FIGURES.sub(figures, page.read_text())
 
@@ -45,9 +46,20 @@ def _saved_runs(suite: str, results: Path) -> list[Run]:
     return sorted(runs, key=lambda run: _BACKENDS.index(run.machine["backend"]))
 
 
-def _figures(suite: str, run: Run) -> str:
+def _figures(suite: str, run: Run, is_whole: bool) -> str:
+    """Only a suite's first machine gets its table, to keep the page short."""
     machine = run.machine
     cores = f", {machine['cores']} cores" if machine["backend"] == "cpu" else ""
     releases = "JAX {jax}, jax_softmax {jax-softmax}".format_map(machine["versions"])
     source = literal(f"{machine['device']}{cores}, {releases}")
-    return join([f"{source}. {SUITES[suite].table(run)}", report.failures(run)])
+    figures = SUITES[suite].table(run) if is_whole else _speeds(run)
+    return join([f"{source}. {figures}", report.failures(run)])
+
+
+def _speeds(run: Run) -> str:
+    speeds = {peer: [result.speedup(peer) for result in run.results] for peer in ("xla", "torch")}
+    return " ".join(
+        f"The speed over {TITLES[peer]}'s is {spread(own, min)}."
+        for peer, own in speeds.items()
+        if any(own)
+    )

@@ -1,7 +1,7 @@
 """The parts of the suites' tables, as Markdown that also reads well in a terminal."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from benchmarks.results import Result, mean
 
@@ -57,14 +57,31 @@ def means(groups: Mapping[str, Sequence[Result]]) -> str:
     return table("Geometric means, and the worst case:", header, rows)
 
 
-def single_cases(results: Sequence[Result]) -> str:
-    def row(result: Result) -> list[object]:
-        times = [time(result, peer) for peer in ("ours", "floor", "xla")]
-        ratios = map(number, (result.over("floor"), result.speedup("xla")))
-        return [result.case, *times, *ratios]
+def spread(ratios: Iterable[float | None], worst: Callable[..., float | None] = max) -> str:
+    known = list(filter(None, ratios))
+    typical, extreme = number(mean(known)), number(worst(known, default=None))
+    return f"{typical} by geometric mean, and {extreme} at worst"
 
-    header = ["Work", "jax_softmax", "Floor", "Stock", "Over floor", "Speed-up"]
-    return table("In microseconds:", header, map(row, results))
+
+def drawn(results: Sequence[Result], what: str, ratio: Callable[[Result], float | None]) -> str:
+    """A sentence on a ratio of times, for the drawn cases that have it. Empty if none has."""
+    ratios = [found for result in results if result.case.is_drawn and (found := ratio(result))]
+    return f"On {len(ratios)} drawn cases, {what} is {spread(ratios)}." if ratios else ""
+
+
+def single_cases(results: Sequence[Result]) -> str:
+    """A line for each problem, with the figures of its directions side by side."""
+
+    def cells(result: Result) -> list[str]:
+        times = [time(result, peer) for peer in ("ours", "xla")]
+        return [result.case.direction, *times, number(result.over("floor"))]
+
+    lines: dict[str, list[list[str]]] = {}
+    for result in results:
+        lines.setdefault(f"{result.case.problem} {result.case.dtype}", []).append(cells(result))
+    rows = [[name, *map("; ".join, zip(*each, strict=True))] for name, each in lines.items()]
+    header = ["Work", "Direction", "jax_softmax", "Stock", "Time over the floor"]
+    return table("In microseconds:", header, rows)
 
 
 def beside_stock(

@@ -205,20 +205,24 @@ def slower_way(result: Result) -> float | None:
     return max(filter(None, map(result.time, ("ours", "ours_array"))), default=None)
 
 
-def title(sizes: str, case: Case) -> str:
-    return "; ".join(filter(None, [sizes, ", ".join(case.options), "drawn" * case.is_drawn]))
+def _title(case: Case) -> str:
+    sizes = "{}, {}, {} / {}, {}".format(*case.shape)
+    return "; ".join(filter(None, [sizes, ", ".join(case.options)]))
 
 
 def _table(run: Run) -> str:
     rows = [
-        [title("{}, {}, {} / {}, {}".format(*r.case.shape), r.case), tables.time(r, "xla")]
+        [_title(r.case), tables.time(r, "xla")]
         + [both_ways(r, peer) for peer in ("cudnn", "ours")]
         + [tables.megabytes(r.scratch(peer)) for peer in ("xla", "ours")]
-        for r in run.results
+        for r in run.of("attention", "short_attention")
     ]
     header = ["Batch, tokens, heads / key heads, depth", "Stock", "cuDNN", "attention"]
     caption = "Microseconds with flags; with a mask array. Then temporary memory:"
-    return tables.table(caption, [*header, "Stock, MB", "attention, MB"], rows)
+    drawn = tables.drawn(run.results, "the time over cuDNN's with flags", lambda r: r.over("cudnn"))
+    return tables.join(
+        [tables.table(caption, [*header, "Stock, MB", "attention, MB"], rows), drawn]
+    )
 
 
 def _targets(run: Run) -> Iterator[Verdict]:

@@ -117,14 +117,20 @@ def _floor(run: Run, result: Result) -> float | None:
 
 def _table(run: Run) -> str:
     rows = [
-        [attention.title("{}, {}, {} / {}, {} / {}, {}".format(*r.case.shape), r.case)]
+        ["{}, {}, {} / {}, {} / {}, {}".format(*r.case.shape)]
         + [tables.number(_floor(run, r), 1), tables.time(r, "xla")]
         + [attention.both_ways(r, peer) for peer in ("cudnn", "ours")]
-        for r in run.results
+        for r in run.of("decode")
     ]
     sizes = "Batch, queries, filled / capacity, heads / key heads, depth"
     caption = "Microseconds with lengths; with a mask array:"
-    return tables.table(caption, [sizes, "Floor", "Stock", "cuDNN", "attention"], rows)
+    listed = tables.table(caption, [sizes, "Floor", "Stock", "cuDNN", "attention"], rows)
+    drawn = tables.drawn(
+        run.results,
+        "the time with lengths over the floor",
+        lambda result: ratio(result.time("ours"), _floor(run, result)),
+    )
+    return tables.join([listed, drawn])
 
 
 def _targets(run: Run) -> Iterator[Verdict]:

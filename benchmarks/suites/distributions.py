@@ -199,7 +199,7 @@ def _drawn(draw: Draw) -> Iterator[Case]:
 
 
 def _table(run: Run) -> str:
-    drawn = tables.means({"Drawn": run.of("drawn distributions")})
+    drawn = tables.drawn(run.results, "the time over the floor", lambda r: r.over("floor"))
     return tables.join([tables.single_cases(run.of("distributions")), drawn])
 
 

@@ -8,7 +8,7 @@ import jax_softmax
 from benchmarks import tables, targets
 from benchmarks.case import Case
 from benchmarks.fuse_pipelines import PIPELINES
-from benchmarks.results import Run, mean
+from benchmarks.results import Run
 from benchmarks.suite import Suite
 from benchmarks.work import Function, Work
 
@@ -43,10 +43,13 @@ def _work(case: Case) -> Work:
 
 
 def _table(run: Run) -> str:
-    speeds = [result.speedup("xla") for result in run.results]
-    worst = tables.number(min(filter(None, speeds), default=None))
-    summary = f"The speed's geometric mean is {tables.number(mean(speeds))}, and its least {worst}."
-    return tables.join([tables.beside_stock("fuse", run.results, _TITLES), summary])
+    taken = [result for result in run.results if result.figure("ours", "note") != ""]
+    left = "; ".join(_TITLES[result.case.op] for result in run.results if result not in taken)
+    speed = tables.spread((result.speedup("xla") for result in run.results), min)
+    lines = [f"It leaves these to XLA: {left}." * bool(left), f"The speed of all is {speed}."]
+    return tables.join(
+        [tables.beside_stock("fuse", taken, _TITLES), "\n".join(filter(None, lines))]
+    )
 
 
 SUITE = Suite(

@@ -1,6 +1,5 @@
 """`sample` on three kinds of logits, beside the GPT-2 example's sampler in stock JAX."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +11,7 @@ from jax import Array
 import jax_softmax
 from benchmarks import tables
 from benchmarks.case import Case
-from benchmarks.results import Result, Run
+from benchmarks.results import Run, ratio
 from benchmarks.suite import Suite
 from benchmarks.work import Noise, Work
 from examples.gpt2_model import STOCK
@@ -81,19 +80,24 @@ def _work(case: Case) -> Work:
 
 
 def _table(run: Run) -> str:
-    lines: dict[Case, dict[str, Result]] = {}
-    for result in run.results:
-        filters, kind = result.case.options
-        lines.setdefault(dataclasses.replace(result.case, options=(filters,)), {})[kind] = result
+    found = {(r.case.shape, r.case.dtype, *r.case.options): r for r in run.results}
+
+    def cell(*key: Any) -> str | None:
+        result = found.get((*key, "model-like"))
+        return result and "; ".join(tables.time(result, peer) for peer in ("ours", "xla"))
+
     rows = [
-        [" x ".join(map(str, case.shape)) + f" {case.dtype}", *case.options]
-        + [tables.time(kinds[kind], "ours") if kind in kinds else None for kind in _KINDS]
-        + [tables.time(model, "xla"), tables.number(model.speedup("xla"), 1)]
-        for case, kinds in lines.items()
-        if (model := kinds.get("model-like"))
+        ["{} x {} {}".format(*shape, dtype), *(cell(shape, dtype, name) for name in _FILTERS)]
+        for shape, dtype in dict.fromkeys(key[:2] for key in found)
     ]
-    header = ["Logits", "Filters", *map(str.capitalize, _KINDS), "Stock JAX", "Speed-up"]
-    return tables.table("In microseconds:", header, rows)
+    others = tables.spread(
+        ratio(result.time("ours"), model.time("ours"))
+        for key, result in found.items()
+        if (model := found.get((*key[:3], "model-like"))) and model is not result
+    )
+    caption = "Microseconds on model-like logits, for `sample`; for stock JAX:"
+    listed = tables.table(caption, ["Logits", *_FILTERS], rows)
+    return tables.join([listed, f"The time on other logits, over that on these, is {others}."])
 
 
 SUITE = Suite(("sampling",), _cases, _work, _table)
