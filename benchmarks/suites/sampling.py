@@ -83,8 +83,9 @@ def _table(run: Run) -> str:
     found = {(r.case.shape, r.case.dtype, *r.case.options): r for r in run.results}
 
     def cell(*key: Any) -> str | None:
-        result = found.get((*key, "model-like"))
-        return result and "; ".join(tables.time(result, peer) for peer in ("ours", "xla"))
+        if (result := found.get((*key, "model-like"))) is None:
+            return None
+        return "; ".join(tables.time(result, peer) for peer in ("ours", "xla"))
 
     rows = [
         ["{} x {} {}".format(*shape, dtype), *(cell(shape, dtype, name) for name in _FILTERS)]
