@@ -115,6 +115,13 @@ def sink_in_the_sum(a):
     return mixed(a, powers / (powers.sum(-1, keepdims=True) + jnp.exp(sink - peak)))
 
 
+def by_hand(a, divisor):
+    x = wide(scores(a))
+    peak = x.max(-1, keepdims=True)
+    powers = jnp.exp(x - peak)
+    return mixed(a, powers / divisor(powers.sum(-1, keepdims=True), peak))
+
+
 def decoding(a, order="bskd"):
     k, v = (einsum(f"bskd->{order}", x) + 0 for x in (a.k, a.v))
     x = einsum(f"btkgd,{order}->bkgts", a.q[:, :1].reshape(B, 1, K, G, D), k)
@@ -292,6 +299,12 @@ MATCHES = {
     ),
     "a sink divided late": (sink_divided_late, "repeat sink"),
     "a sink in the sum": (sink_in_the_sum, "repeat sink"),
+    "a sink of 0 in the sum": (lambda a: by_hand(a, lambda s, m: s + jnp.exp(-m)), "repeat sink"),
+    "a padded sink": (
+        lambda a: mixed(a, softmax(jnp.pad(scores(a), [(0, 0)] * 3 + [(0, 1)]))[..., :-1]),
+        "repeat sink",
+    ),
+    "an idle epsilon": (lambda a: by_hand(a, lambda total, _: total + 1e-9), "repeat"),
     "dropout by a select": (
         between(after=lambda a, w: where(a.kept, w / 0.75, 0)),
         "repeat dropout",

@@ -5,7 +5,9 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_softmax._fuse.ir.graph import Node, Value, is_array
 from jax_softmax._fuse.ir.terms import Term, Terms
@@ -19,6 +21,8 @@ from jax_softmax._fuse.match.shifts import (
     unmasked,
 )
 from jax_softmax._fuse.match.sixteen_bits import SMALLEST_MASK
+
+_ZERO = Value(jax.core.ShapedArray((), np.float32), data=np.float32(0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +125,7 @@ class Matcher:
         source, shape = unbroadcast(denominator, numerator)
         if again := self._renormalised(numerator, statistic(source), shape):
             return again
-        total, sink = self._totals.get(statistic(source)), None
+        total, sink = self._total_in(source), None
         if total is None and (add := statistic(source).made_by("add")):
             total, sink = (
                 self._with_sink(*add.inputs) or self._with_sink(*add.inputs[::-1]) or (None, None)
@@ -227,16 +231,34 @@ class Matcher:
         operand = statistic(operand)
         if absolute := operand.made_by("abs"):
             operand = statistic(absolute.inputs[0])
-        return self._totals.get(operand)
+        return self._total_in(operand)
+
+    def _total_in(self, value: Value) -> _Sum | None:
+        """Also behind an epsilon or a floor that is idle, because the largest term is 1."""
+        value = statistic(value)
+        if (guard := value.made_by("add", "max")) is None:
+            return self._totals.get(value)
+        for summed, other in (guard.inputs, guard.inputs[::-1]):
+            total = self._totals.get(statistic(summed))
+            if total and summed.shape == value.shape and self._holds_a_one(total):
+                number = self._terms(other).number
+                most = 0.5 if guard.name == "max" else float(jnp.finfo(value.dtype).eps)
+                return total if number is not None and 0 <= number <= most else None
+        return None
+
+    def _holds_a_one(self, total: _Sum) -> bool:
+        """A mask, or a shift that swaps an infinite maximum for 0, lets an empty row sum to 0."""
+        shift = shift_of(total.exponent, total.axes, None, self._terms)
+        return bool(shift and shift.peak.made_by("reduce_max") and not total.mask)
 
     def _with_sink(self, summed: Value, extra: Value) -> tuple[_Sum, Distribution] | None:
         """`sum(exp(logits - shift)) + exp(sink - shift)`, where the shift is the larger maximum."""
         total, exp = self._totals.get(statistic(summed)), extra.made_by("exp")
         own = total and total.exponent.made_by("sub")
-        other = exp and exp.inputs[0].made_by("sub")
-        if not (total and own and other) or own.inputs[1] is not other.inputs[1] or total.mask:
+        other = exp and exp.inputs[0].made_by("sub", "neg")
+        if not (total and own and other) or own.inputs[1] is not other.inputs[-1] or total.mask:
             return None
-        (logits, shift), sink = own.inputs, other.inputs[0]
+        (logits, shift), sink = own.inputs, other.inputs[0] if other.name == "sub" else _ZERO
         rows = per_row(total.terms.shape, total.axes)
         if (
             logits.shape != total.terms.shape

@@ -12,12 +12,12 @@ from jax_softmax._backends import choice
 from jax_softmax._fuse.ir import storage
 from jax_softmax._fuse.ir.graph import Value
 from jax_softmax._fuse.ir.terms import INT32, Term, Terms, apply, iota, is_portable, number
-from jax_softmax._fuse.ir.views import View, per_row, views_of
+from jax_softmax._fuse.ir.views import View, views_of
 from jax_softmax._fuse.match import indices
 from jax_softmax._fuse.match.earlier_steps import ways_to_fold
 from jax_softmax._fuse.match.logits import Logits, computed, keep
-from jax_softmax._fuse.match.look_through import uncast
 from jax_softmax._fuse.match.normalisers import Distribution
+from jax_softmax._fuse.match.sink_columns import sink_column
 from jax_softmax._fuse.model import meshes, passes
 from jax_softmax._fuse.model.cost import ByMode, Cost, Estimate, both
 from jax_softmax._fuse.model.speeds import Speeds
@@ -164,23 +164,17 @@ def _without_sink_column(
     value: Value, distribution: Distribution, terms: Terms
 ) -> tuple[Value, Distribution, Term] | None:
     """`softmax(concatenate([logits, sink]))[..., :-1]`, or with the sink first."""
-    join = distribution.logits.made_by("concatenate")
-    if join is None or len(join.inputs) != 2 or distribution.axes != (join.params["dimension"],):
+    column = sink_column(distribution)
+    if column is None or distribution.mask is not None or distribution.sink is not None:
         return None
-    if distribution.mask is not None or distribution.sink is not None:
-        return None
-    (axis,) = distribution.axes
     while (user := value.only_user) and user.name == "convert_element_type":
         if user.outputs[0].dtype not in choice.KERNEL_DTYPES or value.dtype.itemsize < 4:
             return None
         value = user.outputs[0]
-    views = views_of(user) if user else None
-    for start, (logits, column) in enumerate((join.inputs, join.inputs[::-1])):
-        starts = tuple(start * (a == axis) for a in range(len(value.shape)))
-        is_dropped = views == [View("slice", value.shape, logits.shape, starts)]
-        if user and is_dropped and column.shape == per_row(value.shape, (axis,)):
-            return user.outputs[0], Distribution(uncast(logits), (axis,)), terms(column)
-    return None
+    if user is None or not column.is_dropped_by(user):
+        return None
+    sink = terms.of_operand(column.sink, len(value.shape))
+    return user.outputs[0], Distribution(column.logits, distribution.axes), sink
 
 
 def _after_cast(value: Value) -> tuple[Value, list[View]]:

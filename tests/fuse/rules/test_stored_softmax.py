@@ -24,6 +24,20 @@ def sink_in_the_sum(a):
     return weights / (weights.sum(-1, keepdims=True) + jnp.exp(a.column - peak))
 
 
+def over(exponents, divisor, **options):
+    weights = jnp.exp(exponents)
+    return weights / divisor(weights.sum(-1, keepdims=True, **options))
+
+
+def padded(x, margins):
+    return jax.lax.pad(x, 0.5, [(0, 0, 0), (0, 0, 0), margins])
+
+
+def less_a_finite_maximum(x):
+    peak = x.max(-1, keepdims=True)
+    return x - jnp.where(jnp.isfinite(peak), peak, 0)
+
+
 @jax.custom_jvp
 def straight_through(x):
     return softmax(x)
@@ -63,6 +77,12 @@ SOFTMAX = {
     "sink column": lambda a: softmax(shifted(jnp.concatenate([a.x * 2, a.column], -1)))[..., :-1],
     "sink first": lambda a: softmax(jnp.concatenate([a.column, a.x], -1))[..., 1:],
     "sink in the sum": sink_in_the_sum,
+    "sink of 0 in the sum": lambda a: over(
+        shifted(a.x), lambda total: total + jnp.exp(-a.x.max(-1, keepdims=True))
+    ),
+    "padded sink": lambda a: softmax(padded(a.x, (1, 0, 0)))[..., 1:],
+    "an idle epsilon": lambda a: over(shifted(a.x), lambda total: 1e-8 + total),
+    "an idle floor": lambda a: over(shifted(a.x), lambda total: jnp.maximum(total, 1e-3)),
     "across a jit": lambda a: softmax(jax.jit(lambda x: x * 2)(a.x)),
     "straight through": lambda a: straight_through(a.x),
     "our own": lambda a: jax_softmax.softmax(a.x * 2, where=a.holes),
@@ -72,6 +92,9 @@ LOG_SOFTMAX = {
     "plain": lambda a: log_softmax(a.x),
     "where": lambda a: log_softmax(a.x, where=a.holes),
     "by hand": lambda a: shifted(a.x) - log_sum(shifted(a.x)),
+    "an idle epsilon": lambda a: (
+        shifted(a.x) - jnp.log(jnp.exp(shifted(a.x)).sum(-1, keepdims=True) + 1e-10)
+    ),
     "finite fill": lambda a: log_softmax(jnp.where(a.holes, a.x, -30.0)),
 }
 
@@ -95,6 +118,15 @@ NEAR_MISSES = {
     "another numerator": lambda a: jnp.exp(a.y) / jnp.exp(a.x).sum(-1, keepdims=True),
     "sums out of line": lambda a: jnp.exp(square(a) / 99) / jnp.exp(square(a) / 99).sum(-1),
     "an epsilon": lambda a: jnp.exp(a.x) / (jnp.exp(a.x).sum(-1, keepdims=True) + 1e-3),
+    "a large epsilon after a shift": lambda a: over(shifted(a.x), lambda total: total + 1e-4),
+    "a high floor": lambda a: over(shifted(a.x), lambda total: jnp.maximum(total, 2)),
+    "a small epsilon with no shift": lambda a: over(a.x, lambda total: total + 1e-9),
+    "an epsilon that clears masked rows": lambda a: over(
+        shifted(jnp.where(a.holes, a.x, -jnp.inf)), lambda total: total + 1e-9, where=a.holes
+    ),
+    "an epsilon that clears rows of -inf": lambda a: over(
+        less_a_finite_maximum(a.x), lambda total: total + 1e-9
+    ),
     "a frozen sum": lambda a: jnp.exp(a.x) / stop_gradient(jnp.exp(a.x).sum(-1, keepdims=True)),
     "a partial sum": lambda a: jnp.exp(a.x) / jnp.exp(a.x).sum(-1, keepdims=True, where=a.mask),
     "another base": lambda a: normalised(jnp.exp2(a.x)),
@@ -106,6 +138,8 @@ NEAR_MISSES = {
     "a narrowing cast": lambda a: softmax(wide(a.x.astype(jnp.bfloat16))),
     "bias after a finite fill": lambda a: softmax(jnp.where(a.mask, a.x, -9.0) + a.bias),
     "two fills": lambda a: softmax(jnp.where(a.mask, jnp.where(a.holes, a.x, -3.0), -9.0)),
+    "two padded columns": lambda a: softmax(padded(a.x, (0, 2, 0)))[..., :-2],
+    "a kept padded sink": lambda a: softmax(padded(a.x, (0, 1, 0)))[..., 1:],
     "a kept sink": lambda a: softmax(jnp.concatenate([a.x, a.column], -1))[..., 1:],
 }
 

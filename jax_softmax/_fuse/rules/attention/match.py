@@ -14,6 +14,7 @@ from jax_softmax._fuse.ir.graph import Value
 from jax_softmax._fuse.ir.terms import Term, Terms, combined
 from jax_softmax._fuse.match import indices
 from jax_softmax._fuse.match.normalisers import Distribution
+from jax_softmax._fuse.match.sink_columns import sink_column
 from jax_softmax._fuse.rules.attention import levels, masks, operands, paths, roles
 from jax_softmax._fuse.rules.attention.operands import Source
 from jax_softmax._fuse.rules.attention.paths import Path, Step
@@ -62,14 +63,14 @@ class Describer:
         """One for each product that could give the scores."""
         if (later := paths.way_on(softmax.weights)) is None:
             return
-        logits, column, start = paths.without_sink_column(softmax.distribution)
-        axes = softmax.distribution.axes
+        column, axes = sink_column(softmax.distribution), softmax.distribution.axes
+        logits = (column or softmax.distribution).logits
         for first, earlier in paths.ways_back(logits):
             try:
-                links = paths.without_slice(later, logits, axes[0], start) if column else later
+                links = paths.without_slice(later, column) if column else later
                 path = paths.line_up(first, earlier, logits, axes, links)
                 if path:
-                    yield self._described(path, softmax, column)
+                    yield self._described(path, softmax, column.sink if column else None)
             except Refusal as refusal:
                 yield refusal
 

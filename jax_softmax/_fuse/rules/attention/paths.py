@@ -14,9 +14,8 @@ from jax_softmax._fuse.ir import factors
 from jax_softmax._fuse.ir.factors import Factors, Layout
 from jax_softmax._fuse.ir.graph import MARKS, Node, Value, is_array
 from jax_softmax._fuse.ir.terms import Terms
-from jax_softmax._fuse.ir.views import View, per_row, views_of
-from jax_softmax._fuse.match.look_through import uncast
-from jax_softmax._fuse.match.normalisers import Distribution
+from jax_softmax._fuse.ir.views import views_of
+from jax_softmax._fuse.match.sink_columns import SinkColumn
 from jax_softmax._fuse.rules.rule import Refusal
 
 # These change no entry, or only its rounding.
@@ -66,17 +65,6 @@ class Path(NamedTuple):
     value_depth: Factors
 
 
-def without_sink_column(distribution: Distribution) -> tuple[Value, Value | None, int]:
-    """The scores, a column that is concatenated to them, and the place where the scores start."""
-    logits, axes = distribution.logits, distribution.axes
-    join = logits.made_by("concatenate")
-    if join and len(join.inputs) == 2 and axes == (join.params["dimension"],):
-        for start, (scores, column) in enumerate((join.inputs, join.inputs[::-1])):
-            if column.shape == per_row(logits.shape, axes) != scores.shape:
-                return uncast(scores), column, start
-    return logits, None, 0
-
-
 def ways_back(logits: Value) -> Iterator[tuple[Node, list[Link]]]:
     """Each product that could give the scores, and the links from it to `logits`."""
     pending: list[tuple[Value, list[Link]]] = [(logits, [])]
@@ -116,11 +104,10 @@ def _carries(node: Node, source: Value, result: Value) -> bool:
     return is_resizing or math.prod(source.shape) == math.prod(result.shape)
 
 
-def without_slice(links: list[Link], scores: Value, axis: int, start: int) -> list[Link]:
+def without_slice(links: list[Link], column: SinkColumn) -> list[Link]:
     """The links, but for the slice that drops a sink's column."""
     for place, (node, _) in enumerate(links):
-        starts = tuple(start * (a == axis) for a in range(len(scores.shape)))
-        if views_of(node) == [View("slice", node.inputs[0].shape, scores.shape, starts)]:
+        if column.is_dropped_by(node):
             return [*links[:place], *links[place + 1 :]]
         if node.name not in NEUTRAL:
             break

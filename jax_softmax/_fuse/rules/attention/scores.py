@@ -70,7 +70,8 @@ class Scores:
         elif name == "select_n" and len(others) == 2 and others[0].dtype == BOOL:
             fill = others[1].number
             if fill is None or not fill < math.inf:
-                raise Refusal("the masked scores are not given a constant", node)
+                cure = "make the fill a Python number"
+                raise Refusal("the masked scores are not given a constant", node, cure)
             self.select(tuple(indices.conditions(others[0], step.position == 2)), fill, node)
         elif name not in NEUTRAL:
             raise Refusal(f"no option of the kernel stands for `{name}` on the scores", node)
