@@ -122,6 +122,11 @@ def by_hand(a, divisor):
     return mixed(a, powers / divisor(powers.sum(-1, keepdims=True), peak))
 
 
+def positions(a):
+    """Latent attention adds this product, whose keys all heads share."""
+    return einsum("bthd,bsd->bhts", a.q[..., :4] * 2, a.v[:, :, 0, :4])
+
+
 def decoding(a, order="bskd"):
     k, v = (einsum(f"bskd->{order}", x) + 0 for x in (a.k, a.v))
     x = einsum(f"btkgd,{order}->bkgts", a.q[:, :1].reshape(B, 1, K, G, D), k)
@@ -237,6 +242,23 @@ MATCHES = {
     "a pair bias": (between(lambda a, x: (x + a.bias) / 2), "repeat scale bias"),
     "a bias from a product": (
         between(lambda a, x: einsum("tsc,bhc->bhts", a.pairs, a.q[:, 0, :, :8]) + x),
+        "repeat bias",
+    ),
+    "an added product": (
+        between(lambda a, x: where(a.holes, wide(x + positions(a)) / 2, -1e30)),
+        "repeat added product scale mask",
+    ),
+    "an added product that comes first": (
+        between(lambda a, x: wide(positions(a)) + wide(x)),
+        "repeat added product",
+    ),
+    "a product that is added after a scale": (
+        between(lambda a, x: x / 2 + positions(a)),
+        "repeat scale bias",
+    ),
+    "a subtracted product": (between(lambda a, x: x - positions(a)), "repeat bias"),
+    "an added product of float32": (
+        between(lambda a, x: x + einsum("bthd,bsd->bhts", jnp.sin(wide(a.q)), a.k[:, :, 0])),
         "repeat bias",
     ),
     "a bias and a mask": (

@@ -29,6 +29,7 @@ BEFORE = {
     "softcap": lambda x, a: 2 * jnp.tanh(x / 2),
     "widen": lambda x, a: wide(x),
     "bias": lambda x, a: x + a.framed(a.bias),
+    "added product": lambda x, a: x + a.framed(jnp.einsum("bsd,bthd->bhts", a.v[:, :, 0], a.q)),
     "bias of keys": lambda x, a: x - a.framed(a.bias[0, 0]),
     "causal": lambda x, a: jnp.where(a.framed(a.distance >= 0), x, a.fill),
     "window": lambda x, a: jnp.where(a.framed((a.distance < 3) & (a.distance > -2)), x, a.fill),

@@ -38,7 +38,7 @@ def test_a_spelling_becomes_attention(name, at_any_size):
     arguments = operands("bfloat16" if name in ABSORBING else "float16")
     (finding,) = report = for_a_gpu(on_operands(spelling)).explain(*arguments)
     assert (finding.kernel, finding.when) == ("attention", "always"), report
-    assert finding.absorbed == tuple(absorbed.split())
+    assert " ".join(finding.absorbed) == absorbed
 
 
 @pytest.mark.parametrize("name", SAMPLED)
@@ -80,6 +80,7 @@ def test_a_near_miss_is_left_with_its_reason(name, at_any_size):
         ("decoding with the heads first", {"key": (B, K, S, 1, D)}),
         ("decoding with the keys first", {"key": (S, K * B, D)}),
         ("an added mask and a bias", {"bias": (1, H, T, S), "where": (B, 1, T, S)}),
+        ("an added product", {"key": (B, S, K, D + 8), "bias": None}),
         ("dropout by a product", {"dropout_mask": (1, 1, T, S)}),
     ],
 )

@@ -56,7 +56,7 @@ def _propose(
         if refusal := next((r for r in readings if isinstance(r, Refusal)), None):
             raise refusal
         return None
-    # A bias may come from a product too, which would make far larger operands.
+    # A product that is added to another may be the scores, a part of them, or a bias.
     attention = min(found, key=_operand_entries)
     call.check_sharding(attention)
     path = attention.path
@@ -68,7 +68,7 @@ def _propose(
         outputs=[path.result.value, *filter(None, [softmax.total])],
         build=lambda arrays: call.results(attention, arrays, softmax.total),
         estimate=cost.estimate(_problem(attention), facts.speeds),
-        interior=[path.first.outputs[0], *steps, softmax.weights],
+        interior=[*(p.node.outputs[0] for p in path.products), *steps, softmax.weights],
         kernel="attention",
         absorbed=list(_absorbed(attention)),
     )
@@ -76,16 +76,18 @@ def _propose(
 
 def _operand_entries(attention: Attention) -> int:
     roles = attention.roles
-    return sum(extent(finest(*own)) for own in (roles.of_query, roles.of_key, roles.of_value))
+    rows = sum(extent(finest(*own[:-1])) for own in (roles.of_query, roles.of_key))
+    others = extent(finest(*roles.of_value)) + math.prod(attention.masks.bias_shape or [0])
+    return rows * attention.path.depth + others
 
 
 def _problem(attention: Attention) -> cost.Problem:
     roles, masks = attention.roles, attention.masks
-    depths = extent(roles.depth), extent(roles.value_depth)
+    depths = attention.path.depth, extent(roles.value_depth)
     shapes = masks.where_shape, joint_shape(attention.dropout)
-    bias, bias_shape, key = masks.bias, masks.bias_shape, attention.key
+    bias, bias_shape, key = masks.bias, masks.bias_shape, attention.pairs[0].key
     is_sliced = key.value.origin == "sliced" or key.value.made_by("slice", "dynamic_slice")
-    is_moved = bool(is_sliced) or key.factors != finest(*roles.of_key)
+    is_moved = bool(is_sliced) or key.factors != finest(*roles.of_key) or len(attention.pairs) > 1
     return cost.Problem(
         batch=extent(finest(*roles.batch)),
         queries=extent(roles.queries),
@@ -106,8 +108,10 @@ def _problem(attention: Attention) -> cost.Problem:
 
 
 def _absorbed(attention: Attention) -> Iterator[str]:
-    if attention.key.is_repeated or attention.value.is_repeated:
+    if attention.pairs[0].key.is_repeated or attention.value.is_repeated:
         yield "repeat"
+    if len(attention.pairs) > 1:
+        yield "added product"
     if attention.scale and attention.scale.number != 1:
         yield "scale"
     if attention.softcap:

@@ -1,5 +1,6 @@
 """Computes a matched attention with `jax_softmax.attention`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jax_softmax._fuse.ir.graph import Value
 from jax_softmax._fuse.match.logits import keep
 from jax_softmax._fuse.model.splits import Split
 from jax_softmax._fuse.rules.attention.match import Attention
+from jax_softmax._fuse.rules.attention.operands import Source
 from jax_softmax._fuse.rules.rule import Arrays, Refusal
 
 
@@ -67,14 +69,10 @@ def results(found: Attention, arrays: Arrays, total: Value | None) -> list[jax.A
 
 def _operands(found: Attention, arrays: Arrays) -> dict[str, jax.Array]:
     roles, scale, dropout = found.roles, found.scale, keep(found.dropout)
-    query, key, value = (
-        _padded(factors.rearranged(jnp.asarray(arrays[source.value]), source.layout, layout))
-        for source, layout in (
-            (found.query, roles.of_query),
-            (found.key, roles.of_key),
-            (found.value, roles.of_value),
-        )
-    )
+    own = [(pair, roles._replace(depth=pair.depth)) for pair in found.pairs]
+    query = _joined(arrays, [(pair.query, each.of_query) for pair, each in own])
+    key = _joined(arrays, [(pair.key, each.of_key) for pair, each in own])
+    value = _joined(arrays, [(found.value, roles.of_value)])
     operands = {"key": key, "value": value, "dropout_mask": dropout(arrays) if dropout else None}
     if scale and scale.size > 1:
         query = (query * scale(arrays).astype(jnp.float32).swapaxes(-2, -3)).astype(query.dtype)
@@ -90,7 +88,11 @@ def _operands(found: Attention, arrays: Arrays) -> dict[str, jax.Array]:
     return {name: array for name, array in operands.items() if array is not None}
 
 
-def _padded(array: jax.Array) -> jax.Array:
+def _joined(arrays: Arrays, parts: Sequence[tuple[Source, factors.Layout]]) -> jax.Array:
+    """Side by side, and padded to a depth that the kernels take."""
+    array = jnp.concatenate(
+        [factors.rearranged(jnp.asarray(arrays[s.value]), s.layout, to) for s, to in parts], -1
+    )
     missing = -array.shape[-1] % DEPTH_STEP
     return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array
 

@@ -1,5 +1,6 @@
 """Describes one whole attention, however it is spelled."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
@@ -9,14 +10,14 @@ import jax
 
 from jax_softmax._backends.attention.plan import DEEPEST, DEPTH_STEP, obstacle
 from jax_softmax._fuse.ir import factors
-from jax_softmax._fuse.ir.factors import Layout
+from jax_softmax._fuse.ir.factors import Layout, finest
 from jax_softmax._fuse.ir.graph import Value
 from jax_softmax._fuse.ir.terms import Term, Terms, combined
 from jax_softmax._fuse.match import indices
 from jax_softmax._fuse.match.normalisers import Distribution
 from jax_softmax._fuse.match.sink_columns import sink_column
 from jax_softmax._fuse.rules.attention import levels, masks, operands, paths, roles
-from jax_softmax._fuse.rules.attention.operands import Source
+from jax_softmax._fuse.rules.attention.operands import Pair, Source
 from jax_softmax._fuse.rules.attention.paths import Path, Step
 from jax_softmax._fuse.rules.attention.scores import Scores, Weights
 from jax_softmax._fuse.rules.rule import Refusal
@@ -36,8 +37,7 @@ class Attention:
     """Its terms have the axes of the scores, `[..., H, T, S]`."""
 
     path: Path
-    query: Source
-    key: Source
+    pairs: list[Pair]  # They are joined along the depth. The roles have the depth of the first.
     value: Source
     roles: roles.Roles
     scale: Term | None
@@ -51,7 +51,8 @@ class Attention:
     def inputs(self) -> list[Value]:
         terms = filter(None, (self.scale, self.sink, self.factor, *self.masks.terms, *self.dropout))
         leaves = (value for term in terms for value in term.leaves())
-        return list(dict.fromkeys([self.query.value, self.key.value, self.value.value, *leaves]))
+        sources = (source.value for pair in self.pairs for source in (pair.query, pair.key))
+        return list(dict.fromkeys([*sources, self.value.value, *leaves]))
 
 
 class Describer:
@@ -70,7 +71,11 @@ class Describer:
                 links = paths.without_slice(later, column) if column else later
                 path = paths.line_up(first, earlier, logits, axes, links)
                 if path:
-                    yield self._described(path, softmax, column.sink if column else None)
+                    sink = column.sink if column else None
+                    if joined := paths.with_added_product(path):
+                        with contextlib.suppress(Refusal):  # That product may still be a bias.
+                            yield self._described(joined, softmax, sink)
+                    yield self._described(path, softmax, sink)
             except Refusal as refusal:
                 yield refusal
 
@@ -79,9 +84,9 @@ class Describer:
             raise Refusal(
                 "the row's sum does other things than divide the result", softmax.total.node
             )
-        query, key = (operands.source_of(o, self._terms, True) for o in (path.query, path.key))
+        (query, key, _), *added = pairs = operands.pairs_of(path, self._terms)
         value = operands.source_of(path.value, self._terms, False)
-        operands.check_precision(path, query, key, value)
+        operands.check_precision(path, pairs, value)
         _check_kernel(path, query)
         own_mask, own_sink = softmax.distribution.mask, softmax.distribution.sink
         if column and (own_mask or own_sink):
@@ -98,6 +103,8 @@ class Describer:
         assigned = roles.assign(
             path, query, key, value, placed, (sink, of_logits) if sink else None
         )
+        if any(set(pair.key.factors) - {*finest(*assigned.of_key, pair.depth)} for pair in added):
+            raise Refusal("an added product has more key heads than the first", path.first)
 
         def lined_up(term: Term, layout: Layout) -> Term:
             return factors.regrouped(term, layout, assigned.of_scores)
@@ -123,8 +130,7 @@ class Describer:
         sink = sink and lined_up(sink, of_logits)
         return Attention(
             path,
-            query,
-            key,
+            pairs,
             value,
             assigned,
             scale,
@@ -147,7 +153,7 @@ class Describer:
 
 
 def _check_kernel(path: Path, query: Source) -> None:
-    if max(map(factors.extent, (path.depth, path.value_depth))) > DEEPEST:
+    if max(path.depth, factors.extent(path.value_depth)) > DEEPEST:
         raise Refusal(f"the kernels take a depth of up to {DEEPEST}", path.first)
     padded = jax.core.ShapedArray((DEPTH_STEP,), query.value.dtype)
     if reason := obstacle({"query": padded, "value": padded}, "cuda"):

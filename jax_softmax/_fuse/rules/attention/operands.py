@@ -1,5 +1,6 @@
 """The queries, keys and values as they were before they were repeated, widened or scaled."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -27,6 +28,23 @@ class Source(NamedTuple):
     def factors(self) -> Factors:
         """In the order of memory."""
         return factors.finest(*self.layout)
+
+
+class Pair(NamedTuple):
+    """The queries and keys of one product."""
+
+    query: Source
+    key: Source
+    depth: Factors
+
+
+def pairs_of(path: Path, terms: Terms) -> list[Pair]:
+    """A scale on one product of several is not that of their sum."""
+    is_alone = len(path.products) == 1
+    return [
+        Pair(source_of(query, terms, is_alone), source_of(key, terms, is_alone), depth)
+        for query, key, _, depth in path.products
+    ]
 
 
 def source_of(operand: Operand, terms: Terms, takes_scale: bool) -> Source:
@@ -78,18 +96,21 @@ def _tiling(node: Node) -> list[View]:
     ]
 
 
-def check_precision(path: Path, query: Source, key: Source, value: Source) -> None:
+def check_precision(path: Path, pairs: Sequence[Pair], value: Source) -> None:
     """Raises a refusal if a kernel would compute less exactly than the code asks."""
-    dtype = query.value.dtype
-    named = {"queries": query, "keys": key, "values": value}
-    for name, source in named.items():
-        step = path.second if source is value else path.first
+    dtype, steps = pairs[0].query.value.dtype, [product.node for product in path.products]
+    named = [
+        (name, source, step)
+        for pair, step in zip(pairs, steps, strict=True)
+        for name, source in (("queries", pair.query), ("keys", pair.key))
+    ]
+    for name, source, step in (*named, ("values", value, path.second)):
         if source.value.dtype.name not in _KERNEL_ALGORITHMS:
             cure = "cast the queries, keys and values to bfloat16 or float16"
             raise Refusal(f"the {name} are {source.value.dtype}", step, cure)
         if source.value.dtype != dtype:
             raise Refusal(f"the queries are {dtype}, and the {name} {source.value.dtype}", step)
-    for product in (path.first, path.second):
+    for product in (*steps, path.second):
         precision = product.params["precision"]
         levels = precision if type(precision) is tuple else (precision,)
         names = {getattr(level, "name", "custom") for level in levels if level is not None}

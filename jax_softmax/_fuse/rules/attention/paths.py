@@ -48,12 +48,19 @@ class Step(NamedTuple):
         return "mul" if self.node.name == "dot_general" else self.node.name
 
 
-class Path(NamedTuple):
-    """From the queries and keys, through the softmax, to the product with the values."""
+class Product(NamedTuple):
+    """Of queries and keys."""
 
     query: Operand
     key: Operand
-    first: Node
+    node: Node
+    depth: Factors  # What it sums over.
+
+
+class Path(NamedTuple):
+    """From the queries and keys, through the softmax, to the product with the values."""
+
+    products: tuple[Product, ...]  # The scores start as their sum.
     before: list[Step]
     logits: Operand
     after: list[Step]
@@ -61,8 +68,15 @@ class Path(NamedTuple):
     value: Operand
     result: Operand
     keys: Factors  # What the softmax sums over.
-    depth: Factors  # What the first product sums over.
     value_depth: Factors
+
+    @property
+    def first(self) -> Node:
+        return self.products[0].node
+
+    @property
+    def depth(self) -> int:
+        return sum(factors.extent(product.depth) for product in self.products)
 
 
 def ways_back(logits: Value) -> Iterator[tuple[Node, list[Link]]]:
@@ -125,22 +139,15 @@ def line_up(
     scores, before = _followed(start, earlier[::-1], is_backward=True)
     weights, after = _followed(start, later[:-1], is_backward=False)
 
-    (contracted, _), _ = first.params["dimension_numbers"]
-    depth = factors.new_layout(tuple(first.inputs[0].shape[axis] for axis in contracted))
-    sides = _operands_of(first, scores, depth)
-    has_keys = [set(factors.finest(keys)) & set(factors.finest(*side.layout)) for side in sides]
-    if all(has_keys):
+    if (product := _product(first, scores, keys)) is None:
         return None
-    query, key = sides if has_keys[1] else sides[::-1]
 
     second, position = later[-1]
     values, result, summed, value_depth = _other_operand(second, position, weights)
     if set(factors.finest(summed)) != set(factors.finest(keys)):
         return None
     return Path(
-        query=query,
-        key=key,
-        first=first,
+        products=(product,),
         before=before[::-1],
         logits=Operand(logits, start),
         after=after,
@@ -148,9 +155,38 @@ def line_up(
         value=values,
         result=result,
         keys=keys,
-        depth=factors.finest(*depth),
         value_depth=value_depth,
     )
+
+
+def with_added_product(path: Path) -> Path | None:
+    """If the first thing done to the scores is to add another product, as in latent attention."""
+    step = next((step for step in path.before if step.name not in NEUTRAL), None)
+    if step is None or step.name != "add":
+        return None
+    ((addend, layout),) = step.others
+    node, links = next(ways_back(addend), (None, []))
+    is_bare = all(n.name == "convert_element_type" or views_of(n) is not None for n, _ in links)
+    is_shared = not all(v.only_user for v in (addend, *(n.inputs[at] for n, at in links)))
+    if node is None or is_shared or not is_bare or addend.shape != step.node.outputs[0].shape:
+        return None
+    if any(0 in value.shape for value in node.inputs):
+        return None
+    product = _product(node, _followed(layout, links[::-1], is_backward=True)[0], path.keys)
+    before = [other for other in path.before if other is not step]
+    return product and path._replace(products=(*path.products, product), before=before)
+
+
+def _product(node: Node, scores: Layout, keys: Factors) -> Product | None:
+    """None if both factors vary along the keys."""
+    (contracted, _), _ = node.params["dimension_numbers"]
+    depth = factors.new_layout(tuple(node.inputs[0].shape[axis] for axis in contracted))
+    sides = _operands_of(node, scores, depth)
+    has_keys = [set(factors.finest(keys)) & set(factors.finest(*side.layout)) for side in sides]
+    if all(has_keys):
+        return None
+    query, key = sides if has_keys[1] else sides[::-1]
+    return Product(query, key, node, factors.finest(*depth))
 
 
 def _followed(

@@ -80,7 +80,8 @@ def assign(
 
 
 def _choices(path: Path, query: Source, key: Source, value: Source) -> Iterator[Roles]:
-    depth, value_depth, keys = finest(path.depth), finest(path.value_depth), finest(path.keys)
+    depth, value_depth = finest(path.products[0].depth), finest(path.value_depth)
+    keys = finest(path.keys)
     in_order = dict.fromkeys((*query.factors, *key.factors, *finest(*path.logits.layout)))
     keys = tuple(factor for factor in in_order if factor in keys)
     rows = [factor for factor in in_order if factor not in (*keys, *depth)]
