@@ -92,7 +92,15 @@ def log_prob(
     """
     static = _static("log_prob", axis, softcap, axis_name, backend)
     arrays = _arrays("logits", logits, where, temperature)
-    return _log_prob(static, bool(return_entropy), *arrays, host_labels(labels)[0])
+    return _log_prob(static, bool(return_entropy), False, *arrays, host_labels(labels)[0])
+
+
+def difference_and_entropy(
+    logits: jax.Array, labels: jax.Array, where: Any, temperature: Any = 1.0, **settings: Any
+) -> tuple[jax.Array, jax.Array]:
+    """`log_prob` with the entropy, for code that writes `logit - logsumexp`: -inf beside a +inf."""
+    arrays = _arrays("logits", logits, where, temperature)
+    return _log_prob(_static("log_prob", **settings), True, True, *arrays, labels)
 
 
 def entropy(
@@ -246,9 +254,15 @@ def _paired(
     return rows, arguments.broadcast_against(second, logits=rows.logits)
 
 
-@functools.partial(typed.jit, static=2)
+@functools.partial(typed.jit, static=3)
 def _log_prob(
-    static: _Static, with_entropy: bool, logits: Any, where: Any, temperature: Any, labels: Any
+    static: _Static,
+    with_entropy: bool,
+    is_difference: bool,
+    logits: Any,
+    where: Any,
+    temperature: Any,
+    labels: Any,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     rows = _rows(static, _real("logits", logits), where, temperature)
     classes = labelled(rows.logits, rows.options, labels, static.axis, static.axis_names)
@@ -262,7 +276,7 @@ def _log_prob(
         logits=rows.logits,
         labels=classes.local_labels,
         rate=rows.rate,
-    )(with_entropy)
+    )(with_entropy, is_difference)
     result = rows.result(found.log_prob, classes.is_valid)
     return (result, rows.result(found.entropy)) if with_entropy else result
 
@@ -273,7 +287,7 @@ def _entropy(static: _Static, logits: Any, where: Any, temperature: Any) -> jax.
     function = EntropyFunction(
         setting=rows.setting, options=rows.options, logits=rows.logits, rate=rows.rate
     )
-    return rows.result(function(True).entropy)
+    return rows.result(function(True, False).entropy)
 
 
 @typed.jit

@@ -57,13 +57,16 @@ class Entropy(ApartFromLabel):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class EntropyFunction(RowFunction):
-    """Called with `with_entropy`. It gives the log-probability if it has labels."""
+    """Called with `with_entropy` and `is_difference`. With labels it gives the log-probability.
+
+    As the difference `logit - logsumexp`, that is -inf beside a +inf, and otherwise NaN.
+    """
 
     labels: Array | None = None
     rate: Array | None = None
 
     def forward(self, wanted: tuple[str, ...], *static: Any) -> tuple[LogProbAndEntropy, Arrays]:
-        (with_entropy,) = static
+        with_entropy, is_difference = static
         fields = ["max", "exp_sum"]
         if self.labels is not None:
             fields += ["others", "own", "picked"]
@@ -80,7 +83,8 @@ class EntropyFunction(RowFunction):
         log_prob = entropy = None
         if self.labels is not None:
             is_live = self._depends_on_the_row(row)
-            own, others = only(is_live, row.own, 1), only(is_live, normaliser(row.others))
+            others = row.others if is_difference else normaliser(row.others)
+            own, others = only(is_live, row.own, 1), only(is_live, others)
             log_prob = only(is_live, label_log_prob(own, others, self._exponent(row)), -jnp.inf)
         if with_entropy:
             exp_sum = or_one(row.exp_sum)

@@ -113,6 +113,22 @@ def test_a_logit_keeps_its_gradient_beside_a_row_with_no_softmax(where, entry, b
     np.testing.assert_allclose(gradient, HOT, atol=1e-6)
 
 
+@pytest.mark.parametrize("column", [5, LABELS[2]], ids=["elsewhere", "at the label"])
+@pytest.mark.parametrize("with_entropy", [False, True])
+@pytest.mark.parametrize("fill", [None, -2.0, -np.inf])
+def test_a_difference_is_infinite_beside_an_infinity(fill, with_entropy, column, backend):
+    def differences(x):
+        z = x if fill is None else jnp.where(LEGAL[0], x, fill)
+        log_probs = pick(z, LABELS) - logsumexp(z, -1)
+        late = pick(z - logsumexp(z, -1, keepdims=True), LABELS)
+        return (log_probs, entropy(log_softmax(z))) if with_entropy else (log_probs, late)
+
+    x = with_entry(2, column, np.inf)
+    with whatever_it_costs():
+        log_probs, _ = assert_like_stock(differences, x)
+    np.testing.assert_equal(float(log_probs[2]), -np.inf if column == 5 else np.nan)
+
+
 def test_a_label_that_both_masks_leave_out(backend):
     def loss(q):
         z = jnp.where(LEGAL, q, -jnp.inf) / 0.7

@@ -14,9 +14,9 @@ from jax import Array
 from jax_softmax._api.cross_entropy import log_terms
 from jax_softmax._api.distributions import (
     Rate,
+    difference_and_entropy,
     entropy,
     kl_divergence,
-    log_prob,
     soft_cross_entropy,
 )
 from jax_softmax._fuse.ir.terms import Term, apply, number, picked
@@ -114,7 +114,7 @@ class RowPass:
             return {"soft_loss": soft_cross_entropy(x, targets, **options)}
         if labels is None:
             return {"entropy": entropy(x, **options)}
-        both = log_prob(x, labels.squeeze(axis), return_entropy=True, **options)
+        both = difference_and_entropy(x, labels.squeeze(axis), **options)
         return dict(zip(("log_prob", "entropy"), both, strict=True))
 
     def _statistics(self, arrays: Arrays, x: Array, where: Any, labels: Any) -> dict[str, Array]:
@@ -195,9 +195,10 @@ class RowPass:
             joint = jnp.logaddexp(
                 own, jnp.where(masked == 0, -jnp.inf, fill - top + jnp.log(masked))
             )
-            kept_share, one_share, total = own - joint, fill - top - joint, top + joint
-            # A share of exactly 1 keeps a confident row's gradient free of cancellation.
-            kept_share = jnp.where(kept_share == 0, 0, kept_share)
+            one_share, total = fill - top - joint, top + joint
+            # A share of exactly 1 keeps a confident row's gradient free of cancellation, and is
+            # also that of a row with +inf.
+            kept_share = jnp.where(own == joint, 0, own - joint)
             results = results | {"max": top, "log_sum": joint}
             # If every kept logit is -inf the kernel has no softmax, but with the fill the row has.
             kept_share = jnp.where(has_mass, kept_share, -joint)
