@@ -129,6 +129,16 @@ def test_a_difference_is_infinite_beside_an_infinity(fill, with_entropy, column,
     np.testing.assert_equal(float(log_probs[2]), -np.inf if column == 5 else np.nan)
 
 
+def test_an_ignored_label_gives_a_formula_no_gradient(backend):
+    def focal(x):
+        hot = one_hot(np.array([3, -1, CLASSES, 400]), CLASSES)
+        return (hot * (1 - softmax(x)) ** 2 * log_softmax(x)).sum()
+
+    gradient = run(focal, with_entry(slice(None), [0, -1], -np.inf), transform=jax.grad)
+    np.testing.assert_array_equal(gradient[1:3], 0)
+    assert np.isfinite(gradient).all()
+
+
 def test_a_label_that_both_masks_leave_out(backend):
     def loss(q):
         z = jnp.where(LEGAL, q, -jnp.inf) / 0.7

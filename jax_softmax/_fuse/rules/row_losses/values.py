@@ -64,6 +64,8 @@ def value(part: Part, kernel: RowPass, results: Mapping[str, Array], arrays: Arr
     else:
         found = results[part.quantity]
         if part.formula is not None:
+            # A label out of range reads another class. Its -inf would spoil the gradient.
+            found = _if_label_fits(part, found, arrays, fill=-1.0)
             leaves = {v: found if v is LOG_PROB else arrays[v] for v in part.formula.leaves()}
             found = part.formula(leaves).astype(jnp.float32)
         found = _if_label_fits(part, found, arrays) if part.labels else found
@@ -79,12 +81,13 @@ def value(part: Part, kernel: RowPass, results: Mapping[str, Array], arrays: Arr
     return jnp.where(gate(arrays), found, 0) if (gate := keep(part.gates)) else found
 
 
-def _if_label_fits(part: Part, found: Array, arrays: Arrays) -> Array:
-    """What the code gives for a label that is out of range, and otherwise `found`."""
+def _if_label_fits(part: Part, found: Array, arrays: Arrays, fill: float | None = None) -> Array:
+    """For a label that is out of range, what the code gives or this `fill`. Otherwise `found`."""
     assert part.labels is not None
     if part.labels.outside == "clip":
         return found
-    outside = part.labels.fill if part.labels.outside == "fill" else lax.stop_gradient(found)
+    fill = part.labels.fill if fill is None else fill
+    outside = fill if part.labels.outside == "fill" else lax.stop_gradient(found)
     return jnp.where(_label_fits(part, arrays), found, outside)
 
 
