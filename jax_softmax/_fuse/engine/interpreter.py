@@ -16,9 +16,9 @@ from jax_softmax._fuse.engine.plan import Plan, make_plan
 from jax_softmax._fuse.ir import releases
 from jax_softmax._fuse.ir.graph import SIMPLE, Node, Value
 from jax_softmax._fuse.ir.releases import body, constants, variables
+from jax_softmax._fuse.ir.tangents import switched_by_differentiation
 from jax_softmax._fuse.model.cost import Mode
 from jax_softmax._fuse.rules.rule import Candidate, conformed
-from jax_softmax._fuse.rules.tangents import switched_by_differentiation
 
 # These trace their bodies again when they are bound, in a context of their own.
 _BOUND_AS_FUNCTIONS = ("shard_map", "custom_jvp_call", "custom_vjp_call", "closed_call")

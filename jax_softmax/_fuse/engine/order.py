@@ -3,8 +3,6 @@
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
-import jax
-
 from jax_softmax._fuse.engine.selector import Decision
 from jax_softmax._fuse.ir.graph import Graph, Node, Value
 from jax_softmax._fuse.model.cost import MODES, Mode
@@ -92,7 +90,7 @@ def _switch(group: Sequence[Decision]) -> Switch:
 
     steps = {mode: steps_in(mode) for mode in MODES}
     read = dict.fromkeys(value for way in steps.values() for step in way for value in step.inputs)
-    inputs = [value for value in read if value not in inside and not _is_concrete(value)]
+    inputs = [value for value in read if value not in inside and not value.is_concrete]
     return Switch(inputs, outputs, steps, group[0].candidate)
 
 
@@ -103,10 +101,6 @@ def _outermost(value: Value, opened: Collection[Node] | None) -> Node | None:
         if is_whole and value in call.outputs:
             return call
     return value.node
-
-
-def _is_concrete(value: Value) -> bool:
-    return value.data is not None and not isinstance(value.data, jax.core.Tracer)
 
 
 def _position(step: Step) -> int:

@@ -4,6 +4,7 @@ The new call's derivative is that of the steps followed by the user's rule, whic
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from jax.interpreters import ad
 from jax_softmax._fuse.ir import storage
 from jax_softmax._fuse.ir.graph import ELEMENTWISE, VIEWS, Graph, Node, Value, is_array
 from jax_softmax._fuse.ir.releases import body, constants, with_changes
+from jax_softmax._fuse.ir.tangents import jvp_along, moving, of_some
 
 _CHEAP = ELEMENTWISE | VIEWS | {"iota", "sharding_constraint"}
 _DEEPEST = 16
@@ -77,13 +79,8 @@ def _attributed(jaxpr: Any, like: Any) -> Any:
 
 def _with_jvp(plain: Function, with_rule: Function) -> Function:
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        moving = {p: t for p, t in enumerate(tangents) if type(t) is not SymbolicZero}
-
-        def differentiated(primals: Sequence[Any], moving: dict[int, Any]) -> Any:
-            at = {place: primals[place] for place in moving}
-            return jax.jvp(_of_some(with_rule, primals), (at,), (moving,))
-
-        graph, arrays, structure = _traced(differentiated, primals, moving)
+        differentiated = functools.partial(jvp_along, with_rule)
+        graph, arrays, structure = _traced(differentiated, primals, moving(tangents))
         return structure.unflatten(_run(graph.nodes, arrays, graph.outputs))
 
     function = jax.custom_jvp(plain)
@@ -97,7 +94,7 @@ def _with_vjp(plain: Function, with_rule: Function) -> Function:
     def forward(*given: Any) -> Any:
         def differentiated(primals: Sequence[Any]) -> Any:
             at = {place: primals[place] for place, each in enumerate(given) if each.perturbed}
-            return jax.vjp(_of_some(with_rule, primals), at)
+            return jax.vjp(of_some(with_rule, primals), at)
 
         graph, arrays, structure = _traced(differentiated, [each.value for each in given])
         of_results, of_pullback = structure.children()
@@ -122,10 +119,6 @@ def _with_vjp(plain: Function, with_rule: Function) -> Function:
     function = jax.custom_vjp(plain)
     function.defvjp(forward, backward, symbolic_zeros=True)
     return function
-
-
-def _of_some(function: Function, primals: Sequence[Any]) -> Callable[[dict[int, Any]], list[Any]]:
-    return lambda some: function(*(some.get(place, x) for place, x in enumerate(primals)))
 
 
 def _traced(function: Callable[..., Any], *args: Any) -> tuple[Graph, dict[Value, Any], Any]:
@@ -155,13 +148,7 @@ def _inputs(steps: Sequence[Node], results: Sequence[Value]) -> list[Value]:
     """What the steps need to give the results. Plain numbers are left for the rules to see."""
     made = {value for step in steps for value in step.outputs}
     read = dict.fromkeys([*(value for step in steps for value in step.inputs), *results])
-    return [value for value in read if value not in made and not _is_number(value)]
-
-
-def _is_number(value: Value) -> bool:
-    return (
-        value.data is not None and not isinstance(value.data, jax.core.Tracer) and not value.shape
-    )
+    return [v for v in read if v not in made and not (v.is_concrete and not v.shape)]
 
 
 def _run(steps: Sequence[Node], given: Mapping[Value, Any], results: Sequence[Value]) -> list[Any]:

@@ -51,6 +51,11 @@ class Value:
         return self.aval.dtype
 
     @property
+    def is_concrete(self) -> bool:
+        """Whether it is a constant whose contents are known while tracing."""
+        return self.data is not None and not isinstance(self.data, jax.core.Tracer)
+
+    @property
     def only_user(self) -> "Node | None":
         """The one step that needs it, if that has one result."""
         is_only = len(self.users) == 1 and not self.is_output and len(self.users[0].outputs) == 1
@@ -225,8 +230,7 @@ class Graph:
 def _is_real_number(value: Value, result: Any) -> bool:
     """Whether NumPy casts this constant as XLA would."""
     return (
-        value.data is not None
-        and not isinstance(value.data, jax.core.Tracer)
+        value.is_concrete
         and not value.shape
         and jax.numpy.issubdtype(result.dtype, np.floating)
         and not jax.numpy.issubdtype(value.dtype, np.complexfloating)

@@ -18,7 +18,7 @@ from jax_softmax._fuse.ir.graph import (
 )
 from jax_softmax._fuse.ir.releases import body
 from jax_softmax._fuse.ir.terms import Term, is_widening
-from jax_softmax._fuse.ir.views import views_of
+from jax_softmax._fuse.ir.views import keeps_order
 
 _PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general", "scaled_dot")
 # These read and write whole arrays in memory. Nothing is assumed of a primitive not named here.
@@ -195,8 +195,7 @@ def _is_free(node: Node) -> bool:
     if node.name == "convert_element_type":
         return node.inputs[0].dtype == node.outputs[0].dtype
     if node.name in VIEWS:
-        views = views_of(node) if is_array(node.inputs[0]) and is_array(node.outputs[0]) else None
-        return views is not None and all(view.keeps_order for view in views)
+        return is_array(node.inputs[0]) and is_array(node.outputs[0]) and keeps_order(node)
     return node.name in MARKS or node.name in ("stop_gradient", "pvary")
 
 

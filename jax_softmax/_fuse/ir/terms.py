@@ -241,8 +241,7 @@ class Terms:
     def _opened(self, value: Value, depth: int) -> Term | None:
         node, rank = value.node, len(value.shape)
         if node is None:
-            is_known = value.data is not None and not isinstance(value.data, jax.core.Tracer)
-            return number(value.data, 0, value.dtype) if is_known and not rank else None
+            return number(value.data, 0, value.dtype) if value.is_concrete and not rank else None
         if not all(is_array(v) and 0 not in v.shape for v in (*node.inputs, value)):
             return None
         if node.name == "iota":

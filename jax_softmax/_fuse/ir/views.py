@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -110,6 +110,20 @@ def views_of(node: Node) -> list[View] | None:
     if node.name == "reshape" and params["dimensions"] is not None:
         return None
     return [View("reshape", before, after)]
+
+
+def keeps_order(node: Node) -> bool:
+    """Whether the node is a view that leaves memory as it is."""
+    views = views_of(node)
+    return views is not None and all(view.keeps_order for view in views)
+
+
+def pushed(array: jax.Array, views: Iterable[View]) -> jax.Array:
+    """The views of an array that may only broadcast to their operand, such as one entry a row."""
+    for view in views:
+        for narrowed in view.narrowed(array.shape):
+            array = narrowed(array)
+    return array
 
 
 def clipped(columns: jax.Array, width: int) -> jax.Array:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from jax_softmax._fuse.ir.graph import Node, Value
@@ -99,9 +98,8 @@ def _evaluated(term: Term) -> Any:
         return np.full(term.shape, term.number)
     if term.op == "iota":
         return np.arange(term.size).reshape(term.shape)
-    if term.op == "leaf" and term.what.data is not None:
-        is_known = not isinstance(term.what.data, jax.core.Tracer)
-        is_here = is_known and getattr(term.what.data, "is_fully_addressable", True)
+    if term.op == "leaf" and term.what.is_concrete:
+        is_here = getattr(term.what.data, "is_fully_addressable", True)
         return np.asarray(term.what.data, int) if is_here else None
     if term.op == "view" and term.what.kind == "broadcast":
         return np.broadcast_to(args[0], term.shape)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 
 from jax_softmax._fuse.ir.graph import Node, Value
 from jax_softmax._fuse.ir.terms import Terms, is_widening
-from jax_softmax._fuse.ir.views import views_of
+from jax_softmax._fuse.ir.views import keeps_order
 from jax_softmax._fuse.match import indices
 from jax_softmax._fuse.match.normalisers import Normalised, without_shift
 from jax_softmax._fuse.match.parts import Part, Reader
@@ -96,9 +96,7 @@ def _operands(node: Node, terms: Terms) -> list[tuple[Value, float]]:
     if name in ("neg", "pvary", "convert_element_type"):
         is_exact = is_widening(inputs[0].dtype, result.dtype)
         return [(inputs[0], -1 if name == "neg" else 1)] if is_exact else []
-    views = views_of(node)
-    is_reshape = views is not None and all(view.keeps_order for view in views)
-    return [(inputs[0], 1)] if is_reshape or indices.is_squeeze(node, terms) else []
+    return [(inputs[0], 1)] if keeps_order(node) or indices.is_squeeze(node, terms) else []
 
 
 def _depend_on(values: Collection[Value], read: Collection[Value]) -> bool:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -231,7 +230,7 @@ def constant(term: Term) -> Any:
     """The entries, in order, of a term that is an array closed over by the function."""
     while term.op == "view" and term.what.keeps_order:
         term = term.args[0]
-    data = term.what.data if term.op == "leaf" else None
-    if data is None or isinstance(data, jax.core.Tracer) or term.size > _LARGEST_CONSTANT_READ:
+    if term.op != "leaf" or not term.what.is_concrete or term.size > _LARGEST_CONSTANT_READ:
         return None
+    data = term.what.data
     return np.asarray(data) if getattr(data, "is_fully_addressable", True) else None

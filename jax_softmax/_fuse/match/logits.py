@@ -19,7 +19,7 @@ from jax_softmax._fuse.ir.terms import (
     number,
     viewed,
 )
-from jax_softmax._fuse.ir.views import Axes, View
+from jax_softmax._fuse.ir.views import Axes, View, pushed
 
 
 class Guard(NamedTuple):
@@ -81,10 +81,7 @@ class Logits:
 
     def push(self, array: jax.Array) -> jax.Array:
         """Lines up with the softmax a kernel's result."""
-        for view in self.views:
-            for narrowed in view.narrowed(array.shape):
-                array = narrowed(array)
-        return array
+        return pushed(array, self.views)
 
     def entries(self) -> Term:
         """The logits in float32, as a kernel computes them. They line up with `x`."""

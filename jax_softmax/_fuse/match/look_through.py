@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_softmax._fuse.ir.graph import RESHAPES, Node, Value, is_array
-from jax_softmax._fuse.ir.terms import is_widening
-from jax_softmax._fuse.ir.views import views_of
+from jax_softmax._fuse.ir.terms import Terms, is_widening
+from jax_softmax._fuse.ir.views import keeps_order, views_of
 
 
 def uncast(value: Value) -> Value:
@@ -23,7 +23,7 @@ def statistic(value: Value) -> Value:
         source = node.inputs[0]
         if not is_array(source) or not jnp.issubdtype(source.dtype, jnp.floating):
             break
-        if node.name in RESHAPES and not _keeps_order(node):
+        if node.name in RESHAPES and not keeps_order(node):
             break
         if not is_widening(source.dtype, value.dtype) and not _is_reduced_from(source, value.dtype):
             break
@@ -42,11 +42,6 @@ def _is_reduced_from(value: Value, dtype: np.dtype) -> bool:
     return uncast(masked.inputs[-1] if masked else reduction.inputs[0]).dtype == dtype
 
 
-def _keeps_order(node: Node) -> bool:
-    views = views_of(node)
-    return views is not None and all(view.keeps_order for view in views)
-
-
 def unstopped(value: Value) -> tuple[Value, bool]:
     """Like `statistic`, and through `stop_gradient` too. Says whether there was one."""
     value, is_stopped = statistic(value), False
@@ -59,6 +54,13 @@ def untransposed(value: Value) -> Value:
     while node := value.made_by("transpose"):
         value = node.inputs[0]
     return value
+
+
+def is_reciprocal(node: Node, terms: Terms) -> bool:
+    """Of its last input."""
+    if node.name == "div":
+        return terms(node.inputs[0]).number == 1
+    return node.name == "integer_pow" and node.params["y"] == -1
 
 
 def unbroadcast(value: Value, like: Value) -> tuple[Value, tuple[int, ...]]:

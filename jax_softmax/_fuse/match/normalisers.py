@@ -12,7 +12,13 @@ import numpy as np
 from jax_softmax._fuse.ir.graph import Node, Value, is_array
 from jax_softmax._fuse.ir.terms import Term, Terms
 from jax_softmax._fuse.ir.views import Axes, Shape, per_row
-from jax_softmax._fuse.match.look_through import statistic, unbroadcast, uncast, unstopped
+from jax_softmax._fuse.match.look_through import (
+    is_reciprocal,
+    statistic,
+    unbroadcast,
+    uncast,
+    unstopped,
+)
 from jax_softmax._fuse.match.shifts import (
     kept_and_mask,
     moved_shift_of,
@@ -153,11 +159,8 @@ class Matcher:
 
     def _at_mul(self, first: Value, second: Value) -> Normalised | None:
         for numerator, factor in ((first, second), (second, first)):
-            node = factor.made_by("div", "integer_pow")
-            if node and node.name == "div" and self._terms(node.inputs[0]).number == 1:
-                return self._at_div(numerator, node.inputs[1])
-            if node and node.params.get("y") == -1:
-                return self._at_div(numerator, node.inputs[0])
+            if factor.node and is_reciprocal(factor.node, self._terms):
+                return self._at_div(numerator, factor.node.inputs[-1])
         return None
 
     def _at_log(self, operand: Value) -> Normalised | None:

@@ -9,9 +9,7 @@ import math
 from typing import NamedTuple
 
 from jax_softmax._fuse.ir.graph import Node, Value
-from jax_softmax._fuse.ir.terms import (
-    Term,
-)
+from jax_softmax._fuse.ir.terms import Term
 from jax_softmax._fuse.match import addresses
 from jax_softmax._fuse.match.indices import Labels
 

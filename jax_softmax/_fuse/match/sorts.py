@@ -17,7 +17,7 @@ from jax_softmax._fuse.ir.terms import (
     number,
     viewed,
 )
-from jax_softmax._fuse.ir.views import View, views_of
+from jax_softmax._fuse.ir.views import View, keeps_order, views_of
 from jax_softmax._fuse.match import addresses, indices
 from jax_softmax._fuse.match.indices import Labels
 from jax_softmax._fuse.match.look_through import uncast
@@ -130,9 +130,8 @@ class _Follower:
         return found._replace(is_descending=not found.is_descending) if is_along_rows else None
 
     def _at_reshape(self, node: Node) -> Sorted | None:
-        views = views_of(node) if node.inputs[0] in self._sorted else None
-        is_kept = views is not None and all(view.keeps_order for view in views)
-        return self._sorted[node.inputs[0]] if is_kept else None
+        found = self._sorted.get(node.inputs[0])
+        return found if found and keeps_order(node) else None
 
     _at_squeeze = _at_broadcast_in_dim = _at_reshape
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_softmax._api.sample import filter_logits
+from jax_softmax._fuse.ir.tangents import with_tangent_of
 from jax_softmax._fuse.match.rankings import (
     Count,
     Entry,
@@ -18,7 +19,6 @@ from jax_softmax._fuse.match.rankings import (
     Unsorted,
 )
 from jax_softmax._fuse.rules.rule import Arrays
-from jax_softmax._fuse.rules.tangents import with_tangent_of
 
 
 class _Edge(NamedTuple):

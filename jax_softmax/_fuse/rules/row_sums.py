@@ -17,6 +17,7 @@ from jax import Array
 from jax_softmax._fuse.ir import storage
 from jax_softmax._fuse.ir.graph import ELEMENTWISE, Node, Value
 from jax_softmax._fuse.ir.releases import body, is_from
+from jax_softmax._fuse.ir.tangents import jvp_along, moving
 from jax_softmax._fuse.ir.terms import Term
 from jax_softmax._fuse.match.earlier_steps import ways_to_fold
 from jax_softmax._fuse.match.logits import Logits
@@ -27,7 +28,6 @@ from jax_softmax._fuse.model.speeds import Speeds
 from jax_softmax._fuse.rules.facts import Facts
 from jax_softmax._fuse.rules.row_losses.row_pass import RowPass
 from jax_softmax._fuse.rules.rule import Arrays, Candidate, Verdict, attempt, cheapest
-from jax_softmax._fuse.rules.tangents import jvp_along, moving
 
 _LONGEST_FORMULA = 128
 _COSTLY = ("log", "log1p", "pow", "sqrt", "tanh", "logistic", "custom_jvp_call")

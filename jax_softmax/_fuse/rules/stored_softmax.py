@@ -11,6 +11,7 @@ from jax_softmax._api.softmax import log_softmax, softmax
 from jax_softmax._backends import choice
 from jax_softmax._fuse.ir import storage
 from jax_softmax._fuse.ir.graph import Value
+from jax_softmax._fuse.ir.tangents import with_tangent_of
 from jax_softmax._fuse.ir.terms import INT32, Term, Terms, apply, iota, is_portable, number
 from jax_softmax._fuse.ir.views import View, views_of
 from jax_softmax._fuse.match import indices
@@ -23,7 +24,6 @@ from jax_softmax._fuse.model.cost import ByMode, Cost, Estimate, both
 from jax_softmax._fuse.model.speeds import Speeds
 from jax_softmax._fuse.rules.facts import Facts
 from jax_softmax._fuse.rules.rule import Arrays, Candidate, Refusal, Verdict, attempt, cheapest
-from jax_softmax._fuse.rules.tangents import with_tangent_of
 
 
 def find(facts: Facts) -> Iterator[Verdict]:

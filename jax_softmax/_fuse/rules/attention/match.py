@@ -14,6 +14,7 @@ from jax_softmax._fuse.ir.factors import Layout, finest
 from jax_softmax._fuse.ir.graph import Value
 from jax_softmax._fuse.ir.terms import Term, Terms, combined
 from jax_softmax._fuse.match import indices
+from jax_softmax._fuse.match.logits import is_moderate
 from jax_softmax._fuse.match.normalisers import Distribution
 from jax_softmax._fuse.match.sink_columns import sink_column
 from jax_softmax._fuse.rules.attention import levels, masks, operands, paths, roles
@@ -164,7 +165,7 @@ def _scale_then_cap(scores: Scores, path: Path) -> tuple[Term | None, float | No
     scale, softcap = scores.scale, None
     if scores.cap:
         softcap = scores.cap.number
-        if softcap is None or not 2.0**-60 < softcap < 2.0**60:
+        if not is_moderate(softcap):
             tanh = next(step.node for step in path.before if step.node.name == "tanh")
             raise Refusal("the softcap is no positive constant", tanh)
         scale = combined("mul", scale, scores.cap)

@@ -15,6 +15,7 @@ from jax_softmax._fuse.ir.factors import Factors, Layout
 from jax_softmax._fuse.ir.graph import MARKS, Node, Value, is_array
 from jax_softmax._fuse.ir.terms import Terms
 from jax_softmax._fuse.ir.views import views_of
+from jax_softmax._fuse.match.look_through import is_reciprocal
 from jax_softmax._fuse.match.sink_columns import SinkColumn
 from jax_softmax._fuse.rules.rule import Refusal
 
@@ -272,7 +273,7 @@ def divides_result(path: Path, total: Value, terms: Terms) -> bool:
 
     own: Layout | None = factors.restricted(layout, divisor.shape)
     while own is not None and divisor.only_user and (node := divisor.node) and divisor is not total:
-        if is_inverted and _is_reciprocal(node, terms):
+        if is_inverted and is_reciprocal(node, terms):
             is_inverted = False
         elif (views := views_of(node)) is not None:
             own = factors.before(own, views)
@@ -284,9 +285,3 @@ def divides_result(path: Path, total: Value, terms: Terms) -> bool:
     keys = factors.finest(path.keys)
     rows = [factor for factor in factors.finest(*path.logits.layout) if factor not in keys]
     return list(factors.finest(*own)) == rows
-
-
-def _is_reciprocal(node: Node, terms: Terms) -> bool:
-    if node.name == "div":
-        return terms(node.inputs[0]).number == 1
-    return node.name == "integer_pow" and node.params["y"] == -1

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 
 from jax_softmax._backends import mesh
 from jax_softmax._fuse.ir.graph import Value
-from jax_softmax._fuse.match.parts import LOG_PROB, Reader
+from jax_softmax._fuse.ir.tangents import with_tangent_of
+from jax_softmax._fuse.ir.views import pushed
+from jax_softmax._fuse.match.parts import Reader
 from jax_softmax._fuse.rules.head.chunk import SQUARE, Chunk, results_of
 from jax_softmax._fuse.rules.head.product import Product
 from jax_softmax._fuse.rules.head.total import Total
@@ -16,7 +18,6 @@ from jax_softmax._fuse.rules.row_losses import values as row_values
 from jax_softmax._fuse.rules.row_losses.passes import Passes
 from jax_softmax._fuse.rules.row_losses.row_pass import RowPass
 from jax_softmax._fuse.rules.rule import Arrays, conformed
-from jax_softmax._fuse.rules.tangents import with_tangent_of
 from jax_softmax._ops.linear import tokens
 from jax_softmax._ops.linear.derivatives import counted
 from jax_softmax._ops.linear.head import weight_name
@@ -33,16 +34,9 @@ class HeadCall:
 
     @property
     def inputs(self) -> list[Value]:
-        parts = [part for reader in self.readers for part in reader.parts]
-        values = [
-            *self.product.inputs,
-            *self.chunk.inputs,
-            *(self.total.others if self.total else ()),
-        ]
-        values += [v for part in parts for term in row_values.operands(part) for v in term.leaves()]
-        values += [value for reader in self.readers for _, value in reader.rest]
-        values += [reader.gather.inputs[1] for reader in self.readers if reader.gather]
-        return [value for value in dict.fromkeys(values) if value is not LOG_PROB]
+        others = self.total.others if self.total else ()
+        own = [*self.product.inputs, *self.chunk.inputs, *others]
+        return list(dict.fromkeys([*own, *row_values.inputs(self.readers)]))
 
     @property
     def outputs(self) -> list[Value]:
@@ -69,10 +63,7 @@ class HeadCall:
             found[self.total.value] = total
         for place, guess in enumerate(self.chunk.guesses):
             columns = jnp.expand_dims(results[f"guess{place}"], self.product.axis)
-            for view in guess.views:
-                for narrowed in view.narrowed(columns.shape):
-                    columns = narrowed(columns)
-            found[guess.node.outputs[0]] = columns
+            found[guess.node.outputs[0]] = pushed(columns, guess.views)
         return [found[value] for value in self.outputs]
 
     def _totalled(

@@ -21,7 +21,7 @@ from jax_softmax._fuse.ir.graph import Value
 from jax_softmax._fuse.ir.terms import Remembering
 from jax_softmax._fuse.match.look_through import unstopped
 from jax_softmax._fuse.match.normalisers import Distribution, ExpSum
-from jax_softmax._fuse.match.parts import LOG_PROB, Part, Reader, Rows
+from jax_softmax._fuse.match.parts import Part, Reader, Rows
 from jax_softmax._fuse.rules.facts import Facts, Softmaxes
 from jax_softmax._fuse.rules.row_losses import cost, values
 from jax_softmax._fuse.rules.row_losses.families import find_families
@@ -57,11 +57,8 @@ def _propose(facts: Facts, members: Softmaxes, readers: Sequence[Reader]) -> Can
         exact = Passes(facts, parts, written, is_exact=True)
 
     terms = [t for way in filter(None, (fast, exact)) for k in way.kernels for t in k.operands]
-    terms += [term for part in parts for term in values.operands(part)]
-    inputs = [value for term in terms for value in term.leaves() if value is not LOG_PROB]
-    inputs += [value for reader in readers for _, value in reader.rest]
-    inputs += [reader.gather.inputs[1] for reader in readers if reader.gather]
-    inputs = list(dict.fromkeys(inputs))
+    leaves = (value for term in terms for value in term.leaves())
+    inputs = list(dict.fromkeys([*leaves, *values.inputs(readers)]))
     survivors = storage.Survivors(reader.value for reader in readers)
     is_spent = len(fast.kernels) == 1 and all(
         storage.is_temporary(s.source) and not survivors.other_gradients(s.source) for s in read

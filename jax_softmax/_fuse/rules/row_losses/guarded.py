@@ -12,7 +12,7 @@ import jax
 from jax import Array, lax
 
 from jax_softmax._backends.mesh import Arrays, Types, on_one_mesh
-from jax_softmax._fuse.rules.tangents import moving
+from jax_softmax._fuse.ir.tangents import moving
 from jax_softmax._primitive.kernel import Kernel, kernel_p
 
 Function = Callable[[Sequence[Any]], list[Array]]

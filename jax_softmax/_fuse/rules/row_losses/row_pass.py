@@ -19,12 +19,12 @@ from jax_softmax._api.distributions import (
     kl_divergence,
     soft_cross_entropy,
 )
+from jax_softmax._fuse.ir.tangents import with_tangent_of
 from jax_softmax._fuse.ir.terms import Term, apply, number, picked
 from jax_softmax._fuse.ir.views import clipped, entry_of_each_row, per_row
 from jax_softmax._fuse.match.logits import Logits, computed, keep
 from jax_softmax._fuse.match.parts import Part
 from jax_softmax._fuse.rules.rule import Arrays
-from jax_softmax._fuse.rules.tangents import with_tangent_of
 
 # The quantities that take a temperature in place of a scale and a bias.
 DISTRIBUTION_KERNELS = {

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_softmax._fuse.ir.graph import Value
+from jax_softmax._fuse.ir.tangents import with_tangent_of
 from jax_softmax._fuse.ir.terms import Term
 from jax_softmax._fuse.ir.views import View, per_row
 from jax_softmax._fuse.match.logits import keep
@@ -16,7 +18,6 @@ from jax_softmax._fuse.match.parts import LOG_PROB, Part, Reader
 from jax_softmax._fuse.rules.row_losses.guarded import for_all_examples
 from jax_softmax._fuse.rules.row_losses.row_pass import DISTRIBUTION_KERNELS, RowPass
 from jax_softmax._fuse.rules.rule import Arrays
-from jax_softmax._fuse.rules.tangents import with_tangent_of
 
 
 def total(reader: Reader, values: Sequence[Array], arrays: Arrays) -> Array:
@@ -42,8 +43,15 @@ def keeping_index_checks(reader: Reader, rows: Array, arrays: Arrays) -> Array:
     return jnp.where(True, rows, View("reshape", copy.shape, rows.shape)(copy).astype(rows.dtype))
 
 
-def operands(part: Part) -> list[Term]:
-    """What `value` computes for the part, beside the kernel."""
+def inputs(readers: Sequence[Reader]) -> list[Value]:
+    """What this module reads for them, beside the kernels' results."""
+    terms = (term for reader in readers for part in reader.parts for term in _operands(part))
+    found = [leaf for term in terms for leaf in term.leaves() if leaf is not LOG_PROB]
+    found += [addend for reader in readers for _, addend in reader.rest]
+    return found + [reader.gather.inputs[1] for reader in readers if reader.gather]
+
+
+def _operands(part: Part) -> list[Term]:
     labels = part.labels and part.labels.columns
     return list(filter(None, (labels, part.formula, part.weight, *part.gates, *part.guards)))
 

@@ -39,10 +39,13 @@ def moving(directions: Sequence[Any]) -> dict[int, Array]:
     }
 
 
+def of_some(function: Callable[..., Any], primals: Sequence[Any]) -> Callable[..., Any]:
+    """The function of a dict of arguments by their place. The others stay at `primals`."""
+    return lambda some: function(*(some.get(place, x) for place, x in enumerate(primals)))
+
+
 def jvp_along(
     function: Callable[..., Any], primals: Sequence[Any], tangents: dict[int, Array]
 ) -> Any:
-    def of_moving(arrays: dict[int, Any]) -> Any:
-        return function(*(arrays.get(place, primal) for place, primal in enumerate(primals)))
-
-    return jax.jvp(of_moving, ({place: primals[place] for place in tangents},), (tangents,))
+    at = {place: primals[place] for place in tangents}
+    return jax.jvp(of_some(function, primals), (at,), (tangents,))
