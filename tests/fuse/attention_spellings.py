@@ -257,6 +257,16 @@ MATCHES = {
         "repeat scale bias",
     ),
     "a subtracted product": (between(lambda a, x: x - positions(a)), "repeat bias"),
+    "an added product that is shifted, as for relative positions": (
+        between(
+            lambda a, x: x + einsum("bthd,sd->bhts", a.q, a.k[0, :, 0].repeat(2, 0))[..., 5 : S + 5]
+        ),
+        "repeat bias",
+    ),
+    "an added product that is interleaved": (
+        between(lambda a, x: x + positions(a).reshape(B, H, S, T).mT),
+        "repeat bias",
+    ),
     "an added product of float32": (
         between(lambda a, x: x + einsum("bthd,bsd->bhts", jnp.sin(wide(a.q)), a.k[:, :, 0])),
         "repeat bias",

@@ -38,7 +38,7 @@ def test_a_spelling_becomes_attention(name, at_any_size):
     arguments = operands("bfloat16" if name in ABSORBING else "float16")
     (finding,) = report = for_a_gpu(on_operands(spelling)).explain(*arguments)
     assert (finding.kernel, finding.when) == ("attention", "always"), report
-    assert " ".join(finding.absorbed) == absorbed
+    assert finding.absorbed == tuple(re.findall(r"added product|\S+", absorbed))
 
 
 @pytest.mark.parametrize("name", SAMPLED)

@@ -67,16 +67,16 @@ class Describer:
             return
         column, axes = sink_column(softmax.distribution), softmax.distribution.axes
         logits = (column or softmax.distribution).logits
+        sink = column.sink if column else None
         for first, earlier in paths.ways_back(logits):
             try:
                 links = paths.without_slice(later, column) if column else later
-                path = paths.line_up(first, earlier, logits, axes, links)
-                if path:
-                    sink = column.sink if column else None
+                if (path := paths.line_up(first, earlier, logits, axes, links)) is None:
+                    continue
+                with contextlib.suppress(Refusal):  # An added product may still be a bias.
                     if joined := paths.with_added_product(path):
-                        with contextlib.suppress(Refusal):  # That product may still be a bias.
-                            yield self._described(joined, softmax, sink)
-                    yield self._described(path, softmax, sink)
+                        yield self._described(joined, softmax, sink)
+                yield self._described(path, softmax, sink)
             except Refusal as refusal:
                 yield refusal
 
