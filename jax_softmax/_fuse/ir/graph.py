@@ -55,6 +55,11 @@ class Value:
         """Whether it is a constant whose contents are known while tracing."""
         return self.data is not None and not isinstance(self.data, jax.core.Tracer)
 
+    def on_host(self) -> np.ndarray | None:
+        """A concrete constant's entries, unless another process holds some of them."""
+        is_here = self.is_concrete and getattr(self.data, "is_fully_addressable", True)
+        return np.asarray(self.data) if is_here else None
+
     @property
     def only_user(self) -> "Node | None":
         """The one step that needs it, if that has one result."""

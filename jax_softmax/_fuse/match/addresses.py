@@ -98,9 +98,8 @@ def _evaluated(term: Term) -> Any:
         return np.full(term.shape, term.number)
     if term.op == "iota":
         return np.arange(term.size).reshape(term.shape)
-    if term.op == "leaf" and term.what.is_concrete:
-        is_here = getattr(term.what.data, "is_fully_addressable", True)
-        return np.asarray(term.what.data, int) if is_here else None
+    if term.op == "leaf" and (entries := term.what.on_host()) is not None:
+        return entries.astype(int)
     if term.op == "view" and term.what.kind == "broadcast":
         return np.broadcast_to(args[0], term.shape)
     if term.op == "view" and term.what.keeps_order:

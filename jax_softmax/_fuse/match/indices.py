@@ -230,7 +230,5 @@ def constant(term: Term) -> Any:
     """The entries, in order, of a term that is an array closed over by the function."""
     while term.op == "view" and term.what.keeps_order:
         term = term.args[0]
-    if term.op != "leaf" or not term.what.is_concrete or term.size > _LARGEST_CONSTANT_READ:
-        return None
-    data = term.what.data
-    return np.asarray(data) if getattr(data, "is_fully_addressable", True) else None
+    is_readable = term.op == "leaf" and term.size <= _LARGEST_CONSTANT_READ
+    return term.what.on_host() if is_readable else None
